@@ -8,7 +8,7 @@ __all__ = ['Failure', 'run_map', 'each']
 # %% ../../nbs/api/runs/map.ipynb #c8331148
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from traceback import clear_frames
+from traceback import format_exception
 from typing import Any, TypeVar
 
 from ..core.errors import RagCircuitsError
@@ -21,15 +21,15 @@ class Failure:
     "Stands in for the record of an item that could not be computed."
 
     message: str  # one line
-    error: Exception | None = field(default=None, repr=False, compare=False)
+    # Text and not the exception, which would keep a failed trace's tensors alive.
+    traceback: str = field(default="", repr=False, compare=False)
 
 
 def _failure(error: Exception) -> Failure:
-    clear_frames(error.__traceback__)  # or the tensors of a failed trace would live as long as the results
     text = " ".join(str(error).split())
     if not isinstance(error, RagCircuitsError):
         text = f"{type(error).__name__}: {text}".removesuffix(": ")
-    return Failure(text, error)
+    return Failure(text, "".join(format_exception(error)))
 
 # %% ../../nbs/api/runs/map.ipynb #bd85c1a9
 _Item = TypeVar("_Item")
@@ -62,6 +62,7 @@ def run_map(
                 del missing[name]
                 if isinstance(outcome, Exception):
                     results[name] = _failure(outcome)
+                    outcome.__traceback__ = None  # frees that memory before the next item starts
                 else:
                     store.put(name, outcome)
                     results[name] = store.get(name) or {}  # read back, so that a re-run returns the same

@@ -60,7 +60,7 @@ def progress(
     *,
     done: int = 0,  # items finished earlier, which do not count toward the rate
 ) -> Iterator[Callable[[], object]]:
-    "Show a bar with the time left, and yield the function to call after each item. `TQDM_DISABLE=1` hides it."
+    "Show a bar with the time left; yield the function to call after each item. `TQDM_DISABLE=1` hides it."
     with _screen() as screen:
         pause = 0.2 if isinstance(screen, _CellOutput) or screen.isatty() else 30
         with tqdm(
