@@ -1,0 +1,59 @@
+# Every target sets up .venv first, so each works in a fresh clone.
+
+PROFILE ?= quick
+# DGL's wheels stop at Python 3.11, so we prefer it.
+PYTHON ?= $(shell python3.11 -c '' 2>/dev/null && echo python3.11 || echo python3)
+
+BIN := .venv/bin
+STAMP := .venv/.installed
+# Starts a recipe that must neither read nor fill the user's cache.
+SCRATCH = scratch=$$(mktemp -d) && trap 'rm -rf "$$scratch"' EXIT && export RAG_CIRCUITS_CACHE="$$scratch/cache"
+
+.PHONY: help reproduce lab docs export test lint types check-export pytest notebooks smoke
+# Two torch processes at once slow each other badly.
+.NOTPARALLEL:
+
+help: ## list these targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-13s %s\n", $$1, $$2}' Makefile
+
+$(STAMP): pyproject.toml constraints.txt
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+reproduce: $(STAMP) ## run the experiments and draw the paper; PROFILE=quick by default
+	$(BIN)/rag-circuits reproduce --profile $(PROFILE)
+
+lab: $(STAMP) ## open the notebooks in JupyterLab
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/jupyter-lab
+
+docs: $(STAMP) ## render the site to _site
+	scripts/quarto render
+
+export: $(STAMP) ## format and clean the notebooks, and export them to rag_circuits/
+	$(BIN)/ruff format
+	$(BIN)/nbdev-clean
+	$(BIN)/nbdev-export
+
+test: lint types check-export pytest notebooks smoke ## run every check below
+
+lint: $(STAMP) ## check style, format and the layers of imports
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/lint-imports
+
+types: $(STAMP) ## check the library's types
+	$(BIN)/mypy
+
+check-export: $(STAMP) ## check that rag_circuits/ equals a fresh export
+	$(BIN)/python scripts/check_export.py
+
+pytest: $(STAMP) ## run tests/
+	$(SCRATCH) && $(BIN)/pytest -q
+
+notebooks: $(STAMP) ## run the library's notebooks, the guides and the tour, one at a time
+	$(SCRATCH) && PATH="$(CURDIR)/$(BIN):$$PATH" TQDM_DISABLE=1 \
+		$(BIN)/nbdev-test --n-workers 0 --skip-folder-re '^([_.]|experiments$$|paper$$)'
+
+smoke: $(STAMP) ## run the experiments and the paper under the smoke profile
+	$(SCRATCH) && $(BIN)/rag-circuits reproduce --profile smoke --out "$$scratch/out"
