@@ -13,12 +13,12 @@ from .graph import Graph, NodeKind
 if TYPE_CHECKING:
     import networkx as nx
 
-# %% ../../nbs/api/core/conversion.ipynb #4fca6022
-def to_networkx(graph: Graph) -> "nx.DiGraph[int]":
+# %% ../../nbs/api/core/conversion.ipynb #1513993b
+def to_networkx(graph: Graph) -> "nx.DiGraph":
     "The same graph as a networkx `DiGraph`, with edges from cause to effect."
     import networkx as nx
 
-    converted: nx.DiGraph[int] = nx.DiGraph()
+    converted = nx.DiGraph()
     converted.graph.update(graph.info)
     for number, row in enumerate(graph.nodes.tolist()):
         node: dict[str, Any] = dict(zip(graph.nodes.dtype.names or (), row, strict=True))
