@@ -103,7 +103,9 @@ def _parse(text: str, line: int) -> Any:
         try:
             return _JSON.decode(text)
         except json.JSONDecodeError as error:
-            at, problem = error.pos, f"not valid JSON: {error.msg.removesuffix(' at').lower()}"
+            at, near = error.pos, text[error.pos : error.pos + 20]
+            cause = error.msg.removesuffix(" at").lower()
+            problem = f"not valid JSON: {cause} at {repr(near) if near else 'its end'}"
         except ValueError:
             raise InputError("holds a number with too many digits") from None
     row, column = line + text.count("\n", 0, at), at - text.rfind("\n", 0, at)
@@ -142,7 +144,8 @@ def _parquet(path: Path, data: bytes) -> list[Record]:
         rows = pq.ParquetFile(pa.BufferReader(data)).read().to_pylist()
     except (pa.ArrowException, OSError) as error:
         raise InputError(f"{path}: not a readable Parquet file: {' '.join(str(error).split())}") from error
-    return [Record(n, f"{path}, row {n}", row) for n, row in enumerate(rows, 1)]
+    plain = _JSON.decode(json.dumps(rows, default=str))  # dates and decimals become text, as in a JSON file
+    return [Record(n, f"{path}, row {n}", row) for n, row in enumerate(plain, 1)]
 
 # %% ../../nbs/api/data/files.ipynb #71bf618c
 def read_records(path: str | PathLike[str]) -> list[Record]:

@@ -1,0 +1,218 @@
+import gzip
+import json
+import pickle
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from rag_circuits.core.errors import InputError
+from rag_circuits.core.example import Example, Passage, Turn
+from rag_circuits.data.logs import BadRecord, as_passages, as_record, read_log
+
+PLAIN = Path(__file__).parent / "data" / "logs" / "plain.jsonl"
+TEXT = PLAIN.read_text(encoding="utf-8")
+RECORDS = [json.loads(line) for line in TEXT.splitlines()]
+GOOD = '{"question": "Q", "passages": ["P"]}'
+
+
+@pytest.fixture(scope="module")
+def read(tmp_path_factory):
+    path = tmp_path_factory.mktemp("logs") / "log.jsonl"
+
+    def read(content):
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return list(read_log(path))
+
+    return read
+
+
+def line(**fields):
+    return json.dumps({"question": "Q", "passages": ["P"], **fields}, ensure_ascii=False)
+
+
+def test_the_plain_log():
+    assert [(e.id, len(e.passages), e.answer, e.gold) for e in read_log(PLAIN)] == [
+        ("1", 3, "The Aul", "Dessel"),
+        ("2", 2, "14 days", "14 days"),
+        ("3", 1, "2019", "2011"),
+    ]
+
+
+FORMS = {
+    **{name: TEXT.encode(name) for name in ("utf-8-sig", "utf-16", "utf-16-be", "utf-16-le", "utf-32")},
+    "crlf": TEXT.replace("\n", "\r\n"),
+    "cr": TEXT.replace("\n", "\r"),
+    "blank lines at the end": TEXT + "\n \n",
+    "joined files": "".join(f"\ufeff{row}\n" for row in TEXT.splitlines()),
+    "gzip": gzip.compress(TEXT.encode()),
+    "array": json.dumps(RECORDS),
+    "indented array": json.dumps(RECORDS, indent=2),
+    "capitals": json.dumps([{key.title(): value for key, value in r.items()} for r in RECORDS]),
+    "parquet": pd.DataFrame(RECORDS).to_parquet(),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_other_forms_read_as_the_plain_log(read, form):
+    assert read(FORMS[form]) == list(read_log(PLAIN))
+
+
+def test_ids_are_line_numbers(read):
+    assert [e.id for e in read(f"\n{GOOD}\n\n{GOOD}")] == ["2", "4"]
+    indented = json.dumps(json.loads(GOOD), indent=1)
+    assert [e.id for e in read(f"{indented}\n{indented}\n")] == ["1", "7"]
+    assert [e.id for e in read(f"\n{indented}\n")] == ["2"]
+
+
+def test_every_field(read):
+    passage = {"text": "P", "title": 1984, "source": "a.md", "rank": "2", "score": 0.5}
+    history = [{"role": "user", "content": "Hi"}, {"role": "Assistant", "content": "Yes?"}]
+    fields = {"id": 0, "gold": ["a", "b"], "aliases": "c", "system": "S", "history": history}
+    [example] = read(line(passages=[passage], shop="x", metadata={"v": 2}, **fields))
+    assert example == Example(
+        id="0",
+        question="Q",
+        passages=(Passage("P", "1984", "a.md", 2, metadata={"score": 0.5}),),
+        gold="a",
+        aliases=("b", "c"),
+        system="S",
+        history=(Turn("user", "Hi"), Turn("assistant", "Yes?")),
+        metadata={"shop": "x", "v": 2},
+    )
+    assert read(json.dumps(as_record(example))) == [example]
+
+
+@pytest.mark.parametrize(
+    "written", ["2.50", "1e3", "0", "-7", "12345678901234567890.10", "true", '"007"', '"NA"', '""']
+)
+def test_answers_stay_as_written(read, written):
+    [example] = read(f'{GOOD[:-1]}, "answer": {written}, "score": 0.10}}')
+    assert example.answer == written.strip('"')
+    assert pickle.loads(pickle.dumps(example)).metadata == {"score": 0.1}
+
+
+def test_nothing_retrieved_and_nothing_answered(read):
+    examples = read(
+        "\n".join([line(passages=[], answer=None), line(passages=None, answer=float("nan"), gold="")])
+    )
+    assert [(e.passages, e.answer, e.gold) for e in examples] == [((), None, None)] * 2
+
+
+def test_line_separators_in_text_are_text(read):
+    [example] = read(line(question=" a\u2028b\u2029c\x85d "))
+    assert example.question == " a\u2028b\u2029c\x85d "
+
+
+def test_half_a_character_is_mended_with_a_warning(read):
+    with pytest.warns(UserWarning, match="line 1.*surrogate"):
+        [example] = read(r'{"question": "\ud83c\udf89", "passages": ["cut \ud83c"]}')
+    assert (example.question, example.passages[0].text) == ("🎉", "cut \ufffd")
+
+
+@pytest.mark.parametrize(
+    ("bad", "cause"),
+    [
+        ('{"question": "Q", "passages": [', "not valid JSON"),
+        ("# exported on Monday", "expecting value at '# exported on"),
+        ("[1, 2]", "expected a JSON object"),
+        ("[" * 100_000, "nested too deeply"),
+        (line(question="Café").encode("cp1252"), "not UTF-8"),
+        ('{"question": "Q", "docs": []}', "no 'passages' key; keys found: 'question', 'docs'"),
+        (line(question=" "), "question is empty"),
+        (line(question=None), "question must be text, not null"),
+        (line(passages="P"), "must be a list, not a string"),
+        (line(passages=["P", None]), "passage 2 must be text"),
+        (line(passages=[{"page_content": "P"}]), "passage 1 has no 'text' key; keys found: 'page_content'"),
+        (line(passages=[{"text": "P", "rank": 0.5}]), "whole number"),
+        (line(answer=["a"]), "answer must be text, not a list"),
+        (line(history="Hi"), "history must be a list"),
+        (line(history=[{"role": "system", "content": "S"}]), "under the key 'system'"),
+        (line(id=1), "'1' is already used by line 1"),
+    ],
+    ids=lambda value: repr(value[:30]),
+)
+def test_a_bad_line_loses_no_other(read, bad, cause):
+    first, second, third = read(
+        b"\n".join([GOOD.encode(), bad if isinstance(bad, bytes) else bad.encode(), GOOD.encode()])
+    )
+    assert (first.question, third.question, third.id) == ("Q", "Q", "3")
+    assert isinstance(second, BadRecord) and second.line == 2
+    assert "log.jsonl, line 2: " in second.message and cause in second.message and "\n" not in second.message
+
+
+def test_a_bad_record_keeps_its_id(read):
+    assert read(line(id="t-7", passages=3))[0].id == "t-7"
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("", "no records"),
+        ("\ufeff\n\n", "no records"),
+        ("[]", "no records"),
+        ("question,passages\nQ,P\n", "line 1: not valid JSON"),
+        (f"[{GOOD},\n{GOOD}", r"not valid JSON.*line 2"),
+        (gzip.compress(TEXT.encode())[:-20], "can't be read"),
+        (TEXT.encode("utf-16")[:-1], "not valid utf-16"),
+        (b"PAR1 and no more", "Parquet"),
+    ],
+    ids=lambda value: repr(value[:20]),
+)
+def test_an_unreadable_file_is_an_error(read, content, cause):
+    with pytest.raises(InputError, match=rf"\A.*log\.jsonl.*{cause}.*\Z"):
+        read(content)
+
+
+def test_a_missing_file_is_an_error_at_once(tmp_path):
+    with pytest.raises(InputError, match="no such file"):
+        read_log(tmp_path / "absent.jsonl")
+    with pytest.raises(InputError, match="can't be read"):
+        read_log(tmp_path)
+
+
+words = st.text(max_size=8)
+filled = words.filter(str.strip)
+extras = st.dictionaries(
+    st.sampled_from(["metadata", "question", "text", "x"]),
+    words | st.fixed_dictionaries({"x": st.integers()}),
+)
+passages = st.builds(
+    Passage, words, words, st.none() | words, st.none() | st.integers(-9, 999), metadata=extras
+)
+examples = st.builds(
+    Example,
+    id=filled,
+    question=filled,
+    passages=st.lists(passages, max_size=2).map(tuple),
+    answer=st.none() | words,
+    gold=st.none() | filled,
+    aliases=st.lists(filled, max_size=2).map(tuple),
+    system=st.none() | words,
+    history=st.lists(st.builds(Turn, text=words), max_size=2).map(tuple),
+    metadata=extras,
+)
+
+
+@settings(max_examples=60, deadline=None, derandomize=True)
+@given(examples)
+def test_a_printed_example_reads_back(read, example):
+    assert read(json.dumps(as_record(example), ensure_ascii=False)) == [example]
+
+
+def test_passages_from_python():
+    given = ["a", {"text": "b", "rank": np.int64(1)}, Passage("c")]
+    assert as_passages(iter(given)) == (Passage("a"), Passage("b", rank=1), Passage("c"))
+    assert as_passages(np.array(["a"])) == as_passages(pd.Series(["a"])) == (Passage("a"),)
+
+
+@pytest.mark.parametrize(
+    "values",
+    ["text", {"text": "a"}, Passage("a"), pd.DataFrame({"text": ["a"]}), [["a"]], [np.nan], ["\ud83c"]],
+)
+def test_what_is_not_a_list_of_passages(values):
+    with pytest.raises(InputError, match="passage"):
+        as_passages(values)
