@@ -48,9 +48,8 @@ def _shuffled(passages: Iterable[Passage], *key: str | int) -> list[Passage]:
 
 
 def _distractors(example: Example, count: int, seed: int, pool: PassagePool | None) -> list[Passage]:
-    found = _shuffled((p for p in example.passages if p.supporting is False), "pick", seed, example.id)[
-        :count
-    ]
+    own = _shuffled((p for p in example.passages if p.supporting is False), "pick", seed, example.id)
+    found = sorted(own, key=lambda p: p.metadata.get("priority", 0))[:count]
     if pool is not None:
         found += islice(pool._distractors(example, seed), count - len(found))
     if len(found) < count:

@@ -13,15 +13,16 @@ from numbers import Integral
 from ..core.errors import InputError, require_choice
 from ..core.example import Example
 from .benchmarks import BENCHMARKS, load_benchmark
+from .chains import load_chains
 from .contexts import CONTEXTS, PassagePool, with_context
 from .splits import SPLITS, take_split
 
-# %% ../../nbs/api/data/questions.ipynb #f1d9aa72
-DATASETS = (*BENCHMARKS, "mix-musique")
+# %% ../../nbs/api/data/questions.ipynb #4cefb3c3
+DATASETS = (*BENCHMARKS, "mix-musique", "chains")
 
 
 def _load(dataset: str) -> list[Example]:
-    return load_benchmark(dataset.removeprefix("mix-"))
+    return load_chains() if dataset == "chains" else load_benchmark(dataset.removeprefix("mix-"))
 
 
 def _require_count(name: str, value: object, least: int) -> None:
