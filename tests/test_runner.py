@@ -1,12 +1,16 @@
 import json
 import sys
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import nbformat
 import pytest
+from jupyter_core.utils import run_sync
+from nbclient import NotebookClient
 from nbformat.v4 import new_code_cell, new_notebook
 
 from rag_circuits.core.errors import InputError, RagCircuitsError
-from rag_circuits.study import profiles
+from rag_circuits.study import profiles, runner
 from rag_circuits.study.profiles import plan
 from rag_circuits.study.runner import reproduce
 
@@ -202,3 +206,21 @@ def test_a_failing_notebook_names_its_cause_and_its_copy(project, body, cause):
     assert copy.is_file()
     assert str(copy) in str(caught.value)
     assert not (project / "out/smoke/figures").exists()
+
+
+def test_an_open_notebook_shows_the_bar_in_its_cell_and_keeps_none_of_it(monkeypatch):
+    monkeypatch.delenv("TQDM_DISABLE", raising=False)
+    code = (
+        "from rag_circuits.runs.progress import progress\nwith progress('Counting', 1) as step:\n    step()"
+    )
+    messages = []
+    with TemporaryDirectory() as folder:  # a socket's path must be short
+        client = NotebookClient(new_notebook(), kernel_manager_class=runner._kernel_manager(Path(folder)))
+        with client.setup_kernel():
+            run_sync(client.kc.execute_interactive)(
+                code, allow_stdin=True, output_hook=messages.append, timeout=60
+            )
+    shown = [message["content"]["data"] for message in messages if "display_data" in message["msg_type"]]
+    assert "1/1" in shown[-2]["text/plain"]
+    assert shown[-1] == {}
+    assert not any(message["msg_type"] == "stream" for message in messages)

@@ -27,7 +27,8 @@ from .profiles import Step, plan
 class _ThisPython(KernelSpecManager):
     def get_kernel_spec(self, kernel_name: str) -> KernelSpec:
         argv = [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
-        return KernelSpec(argv=[*argv, "--IPKernelApp.log_level=ERROR"], language="python")
+        # An interrupted kernel logs tracebacks of its own sockets, which say nothing about the notebook.
+        return KernelSpec(argv=[*argv, "--IPKernelApp.log_level=CRITICAL"], language="python")
 
 
 def _kernel_manager(folder: Path) -> type[AsyncKernelManager]:
