@@ -1,0 +1,49 @@
+import json
+import runpy
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import nbformat
+from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook
+
+ROOT = Path(__file__).parents[1]
+NOTEBOOK = new_notebook(
+    cells=[
+        new_markdown_cell('# Sums: a "toy"\n\n> What is\n> one more?\n\nSome prose.'),
+        new_code_cell("# | default_exp core.toy"),
+        new_code_cell("# | export\ndef more(n):\n    return n + 1"),
+        new_code_cell("# | hide\nhidden = 1"),
+        new_code_cell("more(1)"),
+    ]
+)
+
+
+def test_the_export_check_finds_edits_and_orphans(tmp_path):
+    shutil.copy(ROOT / "pyproject.toml", tmp_path)
+    (tmp_path / "nbs").mkdir()
+    nbformat.write(NOTEBOOK, tmp_path / "nbs/toy.ipynb")
+    subprocess.run(
+        [Path(sys.executable).with_name("nbdev-export"), "--path", "nbs"], cwd=tmp_path, check=True
+    )
+    command = [sys.executable, ROOT / "scripts/check_export.py"]
+    assert subprocess.run(command, cwd=tmp_path).returncode == 0
+
+    (tmp_path / "rag_circuits/core/toy.py").write_text("edited = True")
+    (tmp_path / "rag_circuits/orphan.py").touch()
+    check = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert check.returncode == 1
+    assert "toy.py: differs" in check.stderr
+    assert "orphan.py: no notebook" in check.stderr
+
+
+def test_a_page_shows_exported_source_and_no_directive():
+    page = runpy.run_path(str(ROOT / "scripts/quarto_filter.py"))["page"]
+    cells = page(json.loads(nbformat.writes(NOTEBOOK)), fold_code=False)["cells"]
+    front, module, prose, definition, example = ("".join(cell["source"]) for cell in cells)
+    assert front == '---\ntitle: "Sums: a \\"toy\\""\nsubtitle: "What is one more?"\n---'
+    assert "`rag_circuits.core.toy`: [`more`](#api-more)" in module
+    assert prose.strip() == "Some prose."
+    assert "python\ndef more(n):\n    return n + 1\n" in definition
+    assert example == "more(1)"
