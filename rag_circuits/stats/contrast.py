@@ -72,7 +72,9 @@ def auroc(
     seed: int = 0,
 ) -> Estimate:
     "The area under the ROC curve, tested against 0.5."
-    adjusted_for = [] if covariates is None else np.atleast_2d(np.asarray(covariates).T)
+    adjusted_for: list[ArrayLike] = (
+        [] if covariates is None else list(np.atleast_2d(np.asarray(covariates).T))
+    )
     sample = _sample([values, labels, *adjusted_for], groups)
     numbers, classes = sample.columns[:2]
     _require_binary("each label", classes)
