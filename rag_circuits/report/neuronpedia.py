@@ -74,7 +74,7 @@ def _nodes(graph: Graph, pieces: list[str], decode: Callable[[int], str] | None)
     if len({node["node_id"] for node in nodes}) < len(nodes):
         raise InputError("two of the graph's nodes have the same kind, position, layer and index")
     if NodeKind.LOGIT not in graph.nodes["kind"]:
-        nodes.append(_logit_node(-1, top, int(graph.nodes["position"].max()), "no logit in this graph", 0.0))
+        nodes.append(_logit_node(-1, top, int(graph.nodes["position"].max()), "no logit", 0.0))
     return nodes
 
 # %% ../../nbs/api/report/neuronpedia.ipynb #dbe23322
