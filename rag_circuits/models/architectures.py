@@ -57,6 +57,25 @@ def _norm(module: Any, offset: bool) -> Norm:
 def _optional_norm(parent: Any, name: str, offset: bool) -> Norm | None:
     return None if (module := _part(parent, name)) is None else _norm(module, offset)
 
+# %% ../../nbs/api/models/architectures.ipynb #632b1ac1
+_READ_BY = {
+    "sliding_window": (),  # the families that have one set it on each attention module
+    "attn_logit_softcapping": ("gemma2",),
+    "final_logit_softcapping": ("gemma2", "gemma3_text"),
+}
+
+
+def _setting(config: Any, name: str) -> Any:
+    ignored = config.model_type in TESTED and config.model_type not in _READ_BY[name]
+    return None if ignored else getattr(config, name, None)
+
+
+def _post_norm(block: Any, name: str, offset: bool) -> Norm | None:
+    norm = _optional_norm(block, name, offset)
+    if norm and (norm.centre or norm.bias is not None):
+        raise ModelError(f"its {name!r} is not a plain RMS norm")
+    return norm
+
 # %% ../../nbs/api/models/architectures.ipynb #f0c4ae1f
 def _block(block: Any, config: Any, rotary: str | None, offset: bool, pack: bool) -> Block:
     own = _need(block, "attn")
@@ -66,14 +85,12 @@ def _block(block: Any, config: Any, rotary: str | None, offset: bool, pack: bool
         *(q, k, v, o),
         head_dim=q.weight.shape[0] // config.num_attention_heads,
         scale=own.scaling,
-        window=getattr(own, "sliding_window", getattr(config, "sliding_window", None)),
-        softcap=getattr(config, "attn_logit_softcapping", None)
-        if config.model_type != "gemma3_text"
-        else None,
+        window=getattr(own, "sliding_window", _setting(config, "sliding_window")),
+        softcap=_setting(config, "attn_logit_softcapping"),
         rotary=rotary,
         q_norm=_optional_norm(block.attn, "q_norm", offset),
         k_norm=_optional_norm(block.attn, "k_norm", offset),
-        post_norm=_optional_norm(block, "ln1_post", offset),
+        post_norm=_post_norm(block, "ln1_post", offset),
     )
     names = ("hidden_activation", "hidden_act", "activation_function")
     activation = next((getattr(config, name) for name in names if getattr(config, name, None)), None)
@@ -86,7 +103,7 @@ def _block(block: Any, config: Any, rotary: str | None, offset: bool, pack: bool
         up=None if gate is None else inner,
         down=_linear(_need(block.mlp, "out"), pack),
         activation=ACTIVATIONS[activation],
-        post_norm=_optional_norm(block, "ln2_post", offset),
+        post_norm=_post_norm(block, "ln2_post", offset),
     )
     return Block(attention, mlp)
 
@@ -121,15 +138,18 @@ def read_network(bridge: Any) -> Network:
     parameters = list(bridge.original_model.parameters())
     if len({p.device for p in parameters}) > 1:
         raise ModelError("it is spread over several devices")
+    if getattr(bridge.original_model.config, "is_encoder_decoder", False):
+        raise ModelError("it is not a decoder-only model")
     pack = sum(p.nbytes for p in parameters) < _PACK_BELOW
     offset, rotary = config.model_type.startswith("gemma"), _part(bridge, "rotary_emb")
     try:
         tables = _rotary_tables(rotary, config)
         blocks = tuple(_block(b, config, t, offset, pack) for b, t in zip(bridge.blocks, tables, strict=True))
         norm, unembed = _norm(_need(bridge, "ln_final"), offset), _linear(_need(bridge, "unembed"), pack)
+        embed, window = _embedder(bridge), config.max_position_embeddings
     except AttributeError as error:
         raise ModelError(f"its blocks are not plain attention and an MLP ({error})") from error
     mean = sum(rows.float().sum(0) for rows in unembed.weight.split(8192)) / torch.tensor(len(unembed.weight))
-    softcap = getattr(config, "final_logit_softcapping", None)
-    window = config.max_position_embeddings
-    return Network(_embedder(bridge), _rotator(rotary), blocks, norm, unembed, mean, window, softcap)
+    multimodal = bridge.original_model.config is not config  # Gemma 3's multimodal class ignores the cap
+    softcap = None if multimodal else _setting(config, "final_logit_softcapping")
+    return Network(embed, _rotator(rotary), blocks, norm, unembed, mean, window, softcap)

@@ -8,6 +8,7 @@ __all__ = ['DEFAULT_MODEL', 'Model', 'check_forward', 'load_model']
 # %% ../../nbs/api/models/loading.ipynb #5bf64f07
 import copy
 import hashlib
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -73,16 +74,24 @@ def check_forward(model: Model, ids: Sequence[int], last_stream: Tensor) -> None
             f"so a graph would be wrong; the tested architectures are {', '.join(TESTED)}"
         )
 
+# %% ../../nbs/api/models/loading.ipynb #9bdae3f2
+def _row_sums(parameter: Tensor) -> bytes:
+    rows = torch.atleast_1d(parameter.detach()).unsqueeze(-1).flatten(1)
+    sums = [part.to(torch.bfloat16).view(torch.int16).sum(1, dtype=torch.int32) for part in rows.split(256)]
+    return torch.cat(sums).cpu().numpy().tobytes()
+
 
 def _revision(hf: Any) -> str:
-    digest = hashlib.sha256()
-    for parameter in hf.parameters():
-        sample = parameter.detach().flatten()[:: max(1, parameter.numel() // 4093) | 1]
-        digest.update(sample.to(torch.bfloat16).float().cpu().numpy().tobytes())
     ignored = ("_", "dtype", "transformers_version", "output_", "use_cache", "architectures", "pad_token_id")
-    settings = {k: v for k, v in hf.config.to_dict().items() if not k.startswith(ignored) and v is not None}
-    digest.update(repr(sorted(settings.items())).encode())
-    return digest.hexdigest()[:16]
+    settings = {
+        k: v
+        for k, v in hf.config.get_text_config().to_dict().items()
+        if not k.startswith(ignored) and v is not None
+    }
+    weights = b"".join(sorted(map(_row_sums, hf.parameters())))
+    return hashlib.sha256(weights + json.dumps(settings, sort_keys=True, default=str).encode()).hexdigest()[
+        :16
+    ]
 
 # %% ../../nbs/api/models/loading.ipynb #459be8ec
 def _shell(hf: Any) -> Any:
@@ -94,8 +103,8 @@ def _bridge(hf: Any, name: str) -> Any:
     from transformer_lens.model_bridge.sources import build_bridge_from_module
 
     shell = _shell(hf)
-    shell.set_attn_implementation("eager")
     try:
+        shell.set_attn_implementation("eager")
         return build_bridge_from_module(shell, type(hf).__name__, hf_config=shell.config, model_name=name)
     except Exception as error:
         raise ModelError(f"TransformerLens can't wrap it ({_first_line(error)})") from error
@@ -179,7 +188,7 @@ def load_model(
         hf = _pretrained(name, revision, _device(device), _DTYPES.get(dtype or ""))
     elif bridge is not None and (device or dtype):
         raise InputError("a TransformerLens bridge keeps its own device and number type: leave both out")
-    elif bridge is not None or hasattr(source, "config"):
+    elif bridge is not None or (isinstance(source, torch.nn.Module) and hasattr(source, "config")):
         hf = (
             _adopt(source, _device(device) if device else None, _DTYPES.get(dtype or ""))
             if bridge is None
@@ -192,13 +201,15 @@ def load_model(
             f"a model is a hub id, a folder, a Hugging Face model or a bridge, not {type(source).__name__}"
         )
     try:
-        digest, bridge = _revision(hf), _bridge(hf, name) if bridge is None else bridge
+        bridge = _bridge(hf, name) if bridge is None else bridge
         network = read_network(bridge)
     except ModelError as error:
         raise ModelError(
             f"can't trace {name}: {error}; the tested architectures are {', '.join(TESTED)}"
         ) from error
-    model = Model(name, digest, tokenizer or _tokenizer(origin, revision), hf, bridge, network)
+    model = Model(
+        name, _revision(bridge.original_model), tokenizer or _tokenizer(origin, revision), hf, bridge, network
+    )
     _probe(model)
     return model
 
@@ -212,7 +223,7 @@ def _probe(model: Model) -> None:
     ids = [(7919 * (i + 1)) % len(network.unembed.weight) for i in range(min(24, network.window))]
     try:
         stream = feed(Tape(network, len(ids)), ids)
-    except RuntimeError as error:
+    except (RuntimeError, IndexError, TypeError, ValueError) as error:
         raise ModelError(
             f"can't trace {model.name}: its parts do not fit together ({_first_line(error)})"
         ) from error
