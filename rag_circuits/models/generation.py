@@ -8,7 +8,7 @@ __all__ = ['Response', 'generate', 'respond']
 # %% ../../nbs/api/models/generation.ipynb #68b3e151
 from collections import deque
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -19,7 +19,7 @@ from ..core.example import Example
 from ..core.prompt import Prompt, Region
 from .forward import Keep, Tape, feed, step, tape_bytes, what_to_keep
 from .loading import Model
-from .prompts import MARKER, Style, build_prompt, with_final
+from .prompts import MARKER, Style, build_prompt
 
 # %% ../../nbs/api/models/generation.ipynb #0effd2ae
 @dataclass(frozen=True, eq=False)
@@ -27,7 +27,7 @@ class Response:
     "A prompt with its answer, generated or logged."
 
     prompt: Prompt
-    forced: bool = False  # the reasoning stopped without an `Answer:`, so we wrote it
+    forced: bool = False  # the reasoning stopped without a `Short answer:`, so we wrote it
     cut_off: bool = False  # the final answer hit its token limit, so it is not graded
     tape: Tape | None = None  # the forward pass, for a trace to reuse
 
@@ -93,7 +93,7 @@ class _Row:
             self.ids += marker
         else:
             self.ids.append(token)
-        if self.forced or MARKER in self.tokenizer.decode(self.ids[-6:]):
+        if self.forced or "answer:" in self.tokenizer.decode(self.ids[-6:]).lower():
             self.final_from = len(self.ids)
 
     def finish(self) -> Response:
@@ -102,7 +102,7 @@ class _Row:
             prompt = prompt.extend(
                 [self.ids[i]], [piece], Region.TEMPLATE if i in self.forced else Region.ANSWER
             )
-        prompt = with_final(prompt, start + (self.final_from or 0))
+        prompt = replace(prompt, final=tuple(range(start + (self.final_from or 0), len(prompt))))
         if self.tape.keep == "cache":
             return Response(prompt, bool(self.forced), self.cut_off)
         del self.tape.ids[start:]  # decoding kept only the cache; one small pass records the response

@@ -31,9 +31,12 @@ class Candidates:
         size = weights.abs()
         if self._limit is not None:
             size[:, 0] = 0
-            if not self._floor and size.numel() > self._limit:
-                self._raise_floor(size.flatten().topk(self._limit + 1, sorted=False).values.min().item())
-        self._total += float(size.sum(1).double().sum())
+        sums = size.sum(1)
+        self._total += float(sums.double().sum())
+        if self._limit is not None and not self._floor:  # the heaviest rows give a safe floor cheaply
+            sample = size[sums.topk(min(len(sums), 10 * self._limit // size.shape[1] + 1)).indices].flatten()
+            if len(sample) > self._limit:
+                self._raise_floor(float(sample.topk(self._limit, sorted=False).values.min()))
         rows, columns = (size >= self._floor if self._floor else size > 0).nonzero().T
         found = weights[rows, columns].cpu().numpy()
         self._edges.append(

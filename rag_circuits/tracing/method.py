@@ -51,6 +51,11 @@ class Method:
         if self.pass_back and self.target not in ("response", "answer"):
             raise InputError("pass_back needs the target 'response' or 'answer'")
 
+    @property
+    def listed_edges(self) -> int | None:
+        "How many of its heaviest edges a `flow` or `direct` trace holds before pruning."
+        return None if self.max_edges is None else max(20_000, self.max_edges)
+
     @staticmethod
     def named(name: str, **changes: Any) -> "Method":
         "A named recipe, with any changes: `default`, `paper` or `released`."

@@ -87,14 +87,11 @@ def _without_passages(prompt: Prompt) -> Prompt:
     }
     return replace(prompt, **parts, final=tuple(t - len(prompt) + len(kept) for t in prompt.final))  # type: ignore[arg-type]
 
-# %% ../../nbs/api/tracing/trace.ipynb #d1b03261
-_LISTED = 20_000  # edges that a trace holds before pruning
-
-
+# %% ../../nbs/api/tracing/trace.ipynb #5a03aab0
 def _builder(
     tape: Tape, target: Target, basis: Basis, method: Method
 ) -> tuple[list[Callable[[LayerPass], None]], Callable[[], Graph]]:
-    limit = None if method.max_edges is None else max(_LISTED, method.max_edges)
+    limit = method.listed_edges
     if method.graph == "flow":
         flow = FlowGraph(tape, target, limit)
         return [flow], partial(flow.graph, method.view)

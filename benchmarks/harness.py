@@ -1,0 +1,108 @@
+"""What the speed and memory benchmarks share: a prompt of a given length, a clock, a gauge, and saving."""
+
+import argparse
+import contextlib
+import ctypes
+import gc
+import platform
+import statistics
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from itertools import cycle
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import psutil
+import torch
+
+from rag_circuits.core.example import Example
+from rag_circuits.data.chains import make_chains
+from rag_circuits.models.loading import Model
+from rag_circuits.models.prompts import build_prompt
+from rag_circuits.runs.rows import write_rows
+
+
+def parser(description: str | None, model: str) -> argparse.ArgumentParser:
+    arguments = argparse.ArgumentParser(description=description, formatter_class=argparse.RawTextHelpFormatter)
+    arguments.add_argument("--model", default=model)
+    arguments.add_argument("--dtype", choices=["float32", "bfloat16"], help="default: the faster")
+    arguments.add_argument("--out", type=Path, default=Path("out/benchmarks"), help="folder for the rows")
+    return arguments
+
+
+def example_of_length(model: Model, tokens: int) -> Example:
+    """A synthetic question and its gold answer, with as many passages as fit in `tokens`."""
+    chains = make_chains("invented", 2)
+    example = replace(chains[0], passages=(), answer=chains[0].gold)
+    for passage in cycle(passage for chain in chains for passage in chain.passages):
+        longer = replace(example, passages=(*example.passages, passage))
+        if len(build_prompt(model.tokenizer, longer)) > tokens:
+            break
+        example = longer
+    while len(build_prompt(model.tokenizer, example)) < tokens:
+        example = replace(example, question=f"{example.question} ?")
+    return example
+
+
+def seconds(work: Callable[[], object]) -> float:
+    synchronise = torch.cuda.synchronize if torch.cuda.is_available() else lambda: None
+    synchronise()
+    start = time.perf_counter()
+    work()
+    synchronise()
+    return time.perf_counter() - start
+
+
+def take_turns(jobs: Mapping[str, Callable[[], object]], rounds: int) -> list[dict[str, float]]:
+    """Time every job in each round, after one round of warming up. Turns cancel a drifting clock speed."""
+    return [{name: seconds(job) for name, job in jobs.items()} for _ in range(rounds + 1)][1:]
+
+
+def spread(values: list[float]) -> dict[str, float]:
+    return {"median": statistics.median(values), "low": min(values), "high": max(values)}
+
+
+@contextlib.contextmanager
+def peak_memory(model: Model) -> Iterator[dict[str, float]]:
+    """Fill a dict with the bytes in use `before` the block and at its `peak`: the process's, or the card's."""
+    gc.collect()
+    if model.network.device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        found = {"before": float(torch.cuda.memory_allocated())}
+        yield found
+        found["peak"] = torch.cuda.max_memory_allocated()
+        return
+    with contextlib.suppress(OSError, AttributeError):
+        ctypes.CDLL("libc.so.6").malloc_trim(0)  # or memory freed earlier would be counted as in use
+    process, done = psutil.Process(), threading.Event()
+    found = dict.fromkeys(("before", "peak"), float(process.memory_info().rss))
+
+    def watch() -> None:
+        while not done.wait(0.01):
+            found["peak"] = max(found["peak"], process.memory_info().rss)
+
+    (watcher := threading.Thread(target=watch)).start()
+    try:
+        yield found
+    finally:
+        done.set()
+        watcher.join()
+
+
+def _hardware(model: Model) -> str:
+    if model.network.device.type == "cuda":
+        return torch.cuda.get_device_name()
+    lines = Path("/proc/cpuinfo").read_text().splitlines() if Path("/proc/cpuinfo").exists() else []
+    names = [line.split(":")[1].strip() for line in lines if line.startswith("model name")]
+    return f"{names[0] if names else platform.processor()}, {torch.get_num_threads()} threads"
+
+
+def save(rows: pd.DataFrame, out: Path, name: str, model: Model, **more: Any) -> None:
+    """Print the rows, and write them under a name that holds the device and the number type."""
+    provenance = {**model.identity, "hardware": _hardware(model), "torch": str(torch.__version__), **more}
+    path = out / "{}_{device}_{dtype}.parquet".format(name, **model.identity)
+    write_rows(path, rows, provenance)
+    print(provenance, rows.to_string(index=False, float_format="{:.3g}".format), f"Rows: {path}", sep="\n")
