@@ -73,6 +73,10 @@ def _resume(
     if not (out / _CHECKPOINT).exists():
         if out.is_file() or any(out.glob("[!.]*")):
             raise InputError(f"{out} holds something else; train into a new or empty folder")
+        try:
+            out.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise InputError(f"can't make the folder {out}: {error.strerror}") from error
         return [], 0
     learners = [Learner(recipe, {}) for _ in network.blocks]
     try:

@@ -27,7 +27,8 @@ def standard_frame(x: Tensor, y: Tensor) -> dict[str, Tensor]:
 def clip_rows(rows: Tensor) -> Tensor:
     "Shorten the rows, in standard coordinates, that are over four times the usual length."
     limit = 4 * rows.shape[1] ** 0.5
-    return rows * (limit / vector_norm(rows, dim=1, keepdim=True).clamp(min=limit))
+    lengths: Tensor = vector_norm(rows, dim=1, keepdim=True)
+    return rows * (limit / lengths.clamp(min=limit))
 
 # %% ../../nbs/api/tracing/training_start.ipynb #e5c93f36
 def _neuron_directions(mlp: Mlp, x: Tensor, features: int, random: torch.Generator) -> Tensor:

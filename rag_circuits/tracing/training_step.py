@@ -8,7 +8,7 @@ __all__ = ['Learner']
 # %% ../../nbs/api/tracing/training_step.ipynb #35bb15b6
 import math
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -53,19 +53,9 @@ def _random_start(width: int, features: int, random: torch.Generator) -> dict[st
 
 def _adam_step(state: dict[str, Tensor], name: str, gradient: Tensor, rate: float) -> None:
     means, squares, steps = ([state[f"{name}.{part}"]] for part in ("mean", "square", "step"))
-    settings = {"beta1": 0.9, "beta2": 0.99, "eps": 1e-8, "weight_decay": 0.0, "lr": rate}
-    adam(
-        [state[name]],
-        [gradient],
-        means,
-        squares,
-        [],
-        steps,
-        fused=True,
-        amsgrad=False,
-        maximize=False,
-        **settings,
-    )  # type: ignore[arg-type]
+    settings: dict[str, Any] = {"lr": rate, "beta1": 0.9, "beta2": 0.99, "eps": 1e-8, "weight_decay": 0.0}
+    settings |= {"fused": True, "amsgrad": False, "maximize": False}
+    adam([state[name]], [gradient], means, squares, [], steps, **settings)
 
 # %% ../../nbs/api/tracing/training_step.ipynb #33f42c67
 def _rates(state: dict[str, Tensor], peak: float, steps: int) -> dict[str, float]:

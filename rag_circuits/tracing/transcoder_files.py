@@ -36,8 +36,8 @@ def _choose(fits: Mapping[str, Fit], declared: str | None) -> str:
 def _summary(fits: Mapping[str, Fit], reads: str, declared: str | None) -> str:
     fit, worst = fits[reads], int(np.argmin(fits[reads].explained))
     line = (
-        f"on a probe text the median layer explains {_score(fit):.0%} of the variance (the worst, layer {worst}, "
-        f"{fit.explained[worst]:.0%}) with L0 {np.median(fit.l0):.0f}, reading the {reads} input"
+        f"on a probe text the median layer explains {_score(fit):.0%} of the variance (the worst, layer "
+        f"{worst}, {fit.explained[worst]:.0%}) with L0 {np.median(fit.l0):.0f}, reading the {reads} input"
     )
     if declared is None:
         return f"{line}, which fits best; none is declared"

@@ -177,7 +177,7 @@ def _release(source: str) -> StoredSet:
     name, _, pattern = source.partition(":")
     if (release := get_pretrained_saes_directory().get(name)) is None:
         raise ModelError("it is no folder here, no `owner/name` on the hub, and no SAELens release")
-    if "clt" in name.split("-") or "clts" in name.split("-"):
+    if "-clt" in name:
         raise ModelError(_CROSS_LAYER)
     if "transcoder" not in name:
         raise ModelError("that SAELens release holds autoencoders, not transcoders")
