@@ -1,0 +1,333 @@
+"""The command line, mostly in this process and on a tiny random model."""
+
+import json
+import logging
+import os
+import re
+import signal
+import subprocess
+import sys
+import warnings
+from pathlib import Path
+
+import nbformat
+import networkx as nx
+import pytest
+
+import rag_circuits as rc
+from rag_circuits.cli.main import main
+from rag_circuits.core.graph_files import load_graph
+
+PLAIN = Path(__file__).parent / "data/logs/plain.jsonl"
+GOOD = {"question": "Which river?", "passages": ["It is on the Dessel."], "answer": "Dessel"}
+MAIN = "import sys; from rag_circuits.cli.main import main; status = main()"
+COMMAND = [sys.executable, "-c", f"{MAIN}; sys.exit(99 if 'torch' in sys.modules else status)"]
+
+
+@pytest.fixture(autouse=True)
+def in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("RAG_CIRCUITS_CACHE", str(tmp_path / "cache"))
+
+
+@pytest.fixture
+def run(capsys):
+    def run(*args):
+        capsys.readouterr()
+        status, printed = main([str(arg) for arg in args]), capsys.readouterr()
+        return status, printed.out, printed.err.splitlines()
+
+    return run
+
+
+@pytest.fixture
+def explain(run, tiny_chat_folder):
+    model = ["--model", tiny_chat_folder, "--device", "cpu", "--dtype", "float32"]
+    return lambda log, *args: run("explain", log, "--out", "out", *model, *args)
+
+
+def write_log(*records):
+    Path("log.jsonl").write_text("\n".join(r if isinstance(r, str) else json.dumps(r) for r in records))
+    return "log.jsonl"
+
+
+def read_lines():
+    text = Path("out/explanations.jsonl").read_text(encoding="utf-8")
+    return [json.loads(line, parse_constant=pytest.fail) for line in text.splitlines()]
+
+
+def report():
+    return Path("out/report.html").read_text(encoding="utf-8")
+
+
+def test_explain_writes_what_the_library_finds(explain, tiny_chat):
+    status, out, err = explain(PLAIN)
+    assert (status, err) == (0, []) and "3 of 3" in out and str(Path("out/report.html")) in out
+    for line, text in zip(read_lines(), PLAIN.read_text(encoding="utf-8").splitlines(), strict=True):
+        why = rc.explain(tiny_chat, **json.loads(text))
+        assert (line["version"], line["answer"], line["correct"]) == (1, why.answer, why.correct)
+        assert [(p["text"], p["share"]) for p in line["passages"]] == [
+            (p.text, p.share) for p in why.passages
+        ]
+        assert line["metrics"] == why.metrics and line["model"]["revision"] == tiny_chat.revision
+        assert rc.Method(**line["method"]) == rc.Method()
+    assert "&lt;" in report() and "<b>and</b>" not in report()
+
+
+def test_bad_records_keep_their_places_and_lose_nothing_else(explain):
+    passage = {"text": "a\u2028b", "source": "a.md", "rank": 3, "score": float("nan")}
+    log = write_log(
+        GOOD | {"id": "first", "team": "red", "passages": [passage]},
+        '{"question": ',
+        GOOD | {"passages": ["river " * 2000]},
+        GOOD | {"answer": ""},
+        GOOD | {"id": "first"},
+        {"question": "Who?", "passages": []},
+    )
+    status, out, err = explain(log)
+    first, *failed, last = lines = read_lines()
+    assert status == 1 and "2 of 6" in out
+    assert [line["id"] for line in lines] == ["first", "2", "3", "4", "first", "6"]
+    for line, message, cause in zip(failed, err, ["JSON", "window", "empty", "already used"], strict=True):
+        assert cause in line["error"] and line["error"] in message and cause in report()
+        assert (line["answer"], line["passages"], line.keys()) == (None, [], first.keys())
+    assert first["metadata"] == {"team": "red"}
+    assert first["passages"][0].items() >= {"source": "a.md", "rank": 3, "metadata": {"score": None}}.items()
+    assert last["answer"] and (last["error"], last["logged"], last["passages"]) == (None, False, [])
+
+
+def test_undefined_metrics_are_null(explain, monkeypatch):
+    monkeypatch.setattr("rag_circuits.core.pruning.heaviest", lambda *_: [0])
+    assert explain(write_log(GOOD), "--view", "token")[0] == 0
+    assert read_lines()[0]["metrics"]["t_disc"] is None
+
+
+def test_an_interrupted_run_goes_on_from_where_it_was(explain, monkeypatch):
+    from rag_circuits.api import batch
+
+    trace, calls = batch.trace, []
+
+    def interrupted_once(*args, **options):
+        calls.append(1)
+        if len(calls) == 3:
+            signal.raise_signal(signal.SIGINT)
+        return trace(*args, **options)
+
+    monkeypatch.setattr(batch, "trace", interrupted_once)
+    status, _, [message] = explain(PLAIN)
+    assert status == 130 and "interrupted" in message and not list(Path("out").iterdir())
+    assert explain(PLAIN)[0] == 0 and len(calls) == 4
+    first = read_lines(), report()
+    assert explain(PLAIN)[0] == 0 and len(calls) == 4 and (read_lines(), report()) == first
+
+
+def test_options_reach_the_trace(explain):
+    options = ["--prompt", "reasoning", "--view", "token", "--target", "answer", "--pass-back", "--limit", 1]
+    status, out, _ = explain(PLAIN, *options, "--graph", "direct")
+    [line] = read_lines()
+    assert status == 0 and "the first 1 of 3" in out and "the first 1 of 3" in report()
+    assert rc.Method(**line["method"]) == rc.Method(
+        graph="direct", view="token", target="answer", pass_back=True
+    )
+    assert line["prompt"] == "reasoning"
+
+
+@pytest.mark.parametrize(
+    ("suffix", "edges"),
+    [
+        ("graphml", lambda path: nx.read_graphml(path).edges),
+        ("json", lambda path: json.loads(path.read_bytes())["links"]),
+        ("safetensors", lambda path: load_graph(path).edges),
+    ],
+)
+def test_any_id_exports_to_a_file_of_its_own(explain, suffix, edges):
+    ids = ["../../up", "a/b", "A:b", "北辰", "x" * 500, "graph-metadata", "nul\0"]
+    assert explain(write_log(*(GOOD | {"id": id} for id in ids)), "--export", suffix)[0] == 0
+    files = [Path("out", line["graph_file"]) for line in read_lines()]
+    assert [line["id"] for line in read_lines()] == ids and len({str(f).lower() for f in files}) == len(ids)
+    assert all(file.parent == Path("out/graphs") and len(edges(file)) for file in files)
+
+
+def test_a_graph_that_cannot_be_exported_is_still_explained(explain):
+    Path("out/graphs").mkdir(parents=True)
+    Path("out/graphs/graph-metadata.json").write_text("mine")
+    status, _, [message] = explain(write_log(GOOD), "--export", "json")
+    [line] = read_lines()
+    assert (status, line["answer"], line["graph_file"]) == (1, "Dessel", None) and "export" in message
+
+
+def test_other_libraries_are_quiet_and_our_warnings_are_one_line(explain, monkeypatch):
+    from rag_circuits.models import loading
+
+    load_model = loading.load_model
+
+    def noisy(*args, **options):
+        warnings.warn("an old option", stacklevel=1)
+        logging.getLogger("library").error("retrying")
+        return load_model(*args, **options)
+
+    monkeypatch.setattr(loading, "load_model", noisy)
+    status, out, [message] = explain(write_log(GOOD | {"question": "Which \ud83c?"}))
+    assert status == 0 and message.startswith("rag-circuits: warning: log.jsonl, line 1")
+    assert not any(noise in out for noise in ("old option", "retrying", "Loading weights"))
+
+
+@pytest.mark.parametrize(
+    ("args", "cause"),
+    [
+        (["--model", "./no/such/model"], "no/such/model"),
+        (["--device", "gpu"], "device 'gpu'"),
+        (["--transcoders", "./none"], "no such folder"),
+    ],
+)
+def test_a_model_that_cannot_be_loaded_gets_one_line(explain, args, cause):
+    status, _, [message] = explain(PLAIN, *args)
+    assert status == 1 and cause in message
+
+
+@pytest.mark.parametrize(
+    ("args", "status", "cause"),
+    [
+        ("", 2, "required: COMMAND"),
+        ("explain log.jsonl", 2, "required: --out"),
+        ("explain log.jsonl --out out --limit 0", 2, "at least 1"),
+        ("explain log.jsonl --out out --lim 1", 2, "unrecognized"),
+        ("explain log.jsonl --out out --graph big", 2, "invalid choice: 'big'"),
+        ("explain log.jsonl --out out --view unit", 1, "only a `feature` graph"),
+        ("explain log.jsonl --out out --recipe paper", 1, "no transcoders"),
+        ("explain missing.jsonl --out out", 1, "missing.jsonl: no such file"),
+        ("explain log.jsonl --out log.jsonl", 1, "not a folder"),
+        ("explain log.jsonl --out log.jsonl/out", 1, "can't write to"),
+        ("explain explanations.jsonl --out .", 1, "the log itself"),
+        ("explain unusable.jsonl --out out", 1, "no 'passages' key"),
+        ("train-transcoders --out out --dataset trivia", 1, "unknown data set 'trivia'"),
+        ("train-transcoders --out out --dataset chains --log log.jsonl", 2, "not allowed with"),
+        ("train-transcoders --out out --log log.jsonl", 1, "two different questions"),
+        ("train-transcoders --out log.jsonl", 1, "not a folder"),
+        ("check missing.jsonl", 1, "no such file"),
+        ("reproduce --profile huge", 1, "unknown profile 'huge'"),
+        ("reproduce --settings missing.ini", 1, "missing.ini"),
+    ],
+)
+def test_bad_input_gets_one_line_and_loads_no_torch(args, status, cause):
+    Path("explanations.jsonl").write_text(Path(write_log(GOOD)).read_text())
+    Path("unusable.jsonl").write_text('{"question": "Who?"}')
+    done = subprocess.run([*COMMAND, *args.split()], capture_output=True, text=True)
+    [message] = done.stderr.splitlines()
+    assert done.returncode == status and message.startswith("rag-circuits: error: ") and cause in message
+
+
+@pytest.mark.parametrize("command", ["", "explain", "check", "reproduce", "train-transcoders"])
+def test_help_loads_no_torch(command):
+    code = f"import sys; sys.modules['torch'] = None; {MAIN}"
+    assert b"usage: rag-circuits" in subprocess.check_output(
+        [sys.executable, "-c", code, *command.split(), "-h"]
+    )
+
+
+def test_help_offers_the_librarys_own_choices(capsys):
+    from rag_circuits.models import loading, prompts
+    from rag_circuits.tracing import method
+
+    with pytest.raises(SystemExit):
+        main(["explain", "--help"])
+    shown = "".join(capsys.readouterr().out.split())
+    choices = {name: method._CHOICES[name] for name in ("graph", "view", "target")}
+    choices |= {"recipe": method._RECIPES, "prompt": prompts._SYSTEM, "dtype": loading._DTYPES}
+    assert all(f"--{name}{{{','.join(values)}}}" in shown for name, values in choices.items())
+    assert loading.DEFAULT_MODEL in shown
+
+
+def test_check_prints_utf8_in_any_locale():
+    env = os.environ | {"LC_ALL": "C", "PYTHONIOENCODING": "ascii", "PYTHONUTF8": "0"}
+    printed = subprocess.check_output([*COMMAND, "check", PLAIN], env=env).decode()
+    for line, text in zip(printed.splitlines(), PLAIN.read_text(encoding="utf-8").splitlines(), strict=True):
+        logged = json.loads(text)
+        logged["passages"] = [{"title": "", "text": text} for text in logged["passages"]]
+        assert logged.items() <= json.loads(line).items()
+    assert "北辰" in printed
+
+
+def test_check_goes_on_past_a_malformed_line(run):
+    status, out, [message] = run("check", write_log(GOOD, "{", GOOD))
+    assert status == 1 and "line 2" in message
+    assert [json.loads(line)["id"] for line in out.splitlines()] == ["1", "3"]
+
+
+def test_check_is_quiet_when_its_reader_stops():
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen([*COMMAND, "check", write_log(*[GOOD] * 5000)], **pipes) as process:
+        process.stdout.readline()
+        process.stdout.close()
+        assert (process.stderr.read(), process.wait()) == (b"", 141)
+
+
+@pytest.fixture
+def train(run, tiny_chat_folder):
+    model = ["--model", tiny_chat_folder, "--device", "cpu", "--dtype", "float32"]
+    return lambda *args: run("train-transcoders", "--out", "set", *model, *args)
+
+
+def test_trained_transcoders_serve_the_papers_recipe(train, explain, tiny_chat, monkeypatch):
+    monkeypatch.setattr("rag_circuits.cli.train._HELD_OUT", 2)
+    status, out, _ = train("--dataset", "chains", "--tokens", 20_000)
+    assert status == 0 and "held-out prompts (2," in out
+    assert float(re.search(r"variance explained +(\S+)%", out)[1]) > 10
+    status, out, err = explain(write_log(GOOD), "--recipe", "paper", "--transcoders", "set")
+    [line] = read_lines()
+    assert (status, err) == (0, []) and "of the variance" in out and "failed to reconstruct" in report()
+    assert rc.Method(**line["method"]) == rc.Method.named("paper")
+    why = rc.explain(tiny_chat, **GOOD, transcoders="set")
+    assert why.graph.info["basis"] == "transcoders" and why.graph.info["transcoders"] == line["transcoders"]
+    assert why.passages[0].share == pytest.approx(line["passages"][0]["share"], abs=1e-4)
+
+
+def test_training_on_a_log_holds_questions_out_and_names_bad_records(train, monkeypatch):
+    from rag_circuits.tracing import training, transcoder_fit
+
+    asked = {}
+
+    def watch(module, name, at):
+        real = getattr(module, name)
+
+        def watched(*args, **options):
+            prompts = list(args[at])
+            asked[name] = {re.search(r"Is it \d+", prompt.text)[0] for prompt in prompts}
+            return real(*args[:at], prompts, *args[at + 1 :], **options)
+
+        monkeypatch.setattr(module, name, watched)
+
+    watch(training, "train_transcoders", 1)
+    watch(transcoder_fit, "evaluate_transcoders", 2)
+    good = [GOOD | {"question": f"Is it {n % 9}?"} for n in range(18)]
+    log = write_log(*good, "{", GOOD | {"passages": ["river " * 2000]})
+    status, out, (malformed, long) = train("--log", log, "--tokens", 200)
+    assert status == 1 and "line 19" in malformed and "window" in long and "variance explained" in out
+    seen, held = asked.values()
+    assert (len(seen), len(held), seen & held) == (7, 2, set())
+    status, _, [message] = train("--log", write_log(*good))
+    assert status == 1 and "fewer tokens" in message
+
+
+@pytest.fixture
+def toy_study(tmp_path, monkeypatch):
+    "Two experiments that write down their setting, in place of the bundled ones."
+    cells = [
+        nbformat.v4.new_code_cell("out = ''\nseed = 0", metadata={"tags": ["parameters"]}),
+        nbformat.v4.new_code_cell("print(seed, file=open(out + '/seeds', 'a'), flush=True)"),
+    ]
+    (tmp_path / "nbs/experiments").mkdir(parents=True)
+    for name in ("one", "two"):
+        nbformat.write(nbformat.v4.new_notebook(cells=cells), tmp_path / f"nbs/experiments/{name}.ipynb")
+    (tmp_path / "settings.ini").write_text("[quick]")
+    monkeypatch.setattr("rag_circuits.study.profiles.bundled", tmp_path.joinpath)
+
+
+def test_reproduce_runs_what_was_asked(run, toy_study):
+    status, out, err = run("reproduce", "--only", "two", "-p", "seed", "-7", "--out", "run")
+    assert (status, err, Path("run/seeds").read_text()) == (0, [], "-7\n") and "experiments/two" in out
+
+
+def test_reproduce_refuses_an_unknown_parameter(run, toy_study):
+    status, _, [message] = run("reproduce", "-p", "sead", "7")
+    assert status == 1 and "unknown parameter 'sead'" in message
