@@ -20,7 +20,7 @@ from matplotlib.projections.polar import PolarAxes
 
 from ..core.errors import InputError
 from ..metrics.structure import SIX, Metric
-from .structure import _LENGTHS, _as_metrics, _panels
+from .structure import _as_metrics, _panels, length_columns
 from .style import CORRECT, WRONG, figure_style
 from ..stats.contrast import auroc
 from ..stats.estimate import Estimate
@@ -112,7 +112,7 @@ def radar(
         figure = plt.figure(figsize=(4.3 * across, 4.3 * down + 0.8), layout="constrained")
         plt.close(figure)  # the caller shows or saves it
         for place, (model, dataset, part, unlabelled) in enumerate(panels, 1):
-            lengths = part[_LENGTHS] if adjusted else None
+            lengths = length_columns(part) if adjusted else None
             areas = [
                 auroc(part[m.name], part["correct"], groups=part["group"], covariates=lengths, seed=seed)
                 for m in chosen

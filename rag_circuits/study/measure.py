@@ -30,28 +30,32 @@ from ..tracing.method import TRACE_VERSION
 Measurement = Callable[[Example, Response], list[dict[str, Any]]]  # one or more rows for an answer
 
 
-def _describe(response: Response) -> dict[str, Any]:
-    written = response.prompt.positions(Region.ANSWER)
+def _describe(model: Model, example: Example, response: Response) -> dict[str, Any]:
+    written, graded = response.prompt.positions(Region.ANSWER), example.golds and not response.cut_off
     return {
+        "dataset": example.metadata.get("benchmark", ""),
+        "id": example.id,
+        "group": example.group or example.id,
+        "model": model.name,
+        "correct": is_correct(response.answer, example.golds, example.question) if graded else None,
+        "contains_gold": contains(response.answer, example.golds) if graded else None,
         "answer_hash": hashlib.sha256(response.text.encode()).hexdigest()[:16],
         "prompt_tokens": written[0],
-        "answer_tokens": len(written),
+        "answer_tokens": len(written),  # the whole response
+        "final_tokens": len(response.prompt.final),
         "forced": response.forced,
         "cut_off": response.cut_off,
     }
 
 
-def _rows(model: Model, example: Example, record: dict[str, Any]) -> list[dict[str, Any]]:
-    graded, answer = example.golds and not record["about"]["cut_off"], record["answer"]
-    common = {
-        "dataset": example.metadata.get("benchmark", ""),
-        "id": example.id,
-        "group": example.group or example.id,
-        "model": model.name,
-        "correct": is_correct(answer, example.golds, example.question) if graded else None,
-        "contains_gold": contains(answer, example.golds) if graded else None,
+def _frame(model: Model, style: Style, done: list[tuple[Example, dict[str, Any]]]) -> pd.DataFrame:
+    about = {
+        i: _describe(model, done[i][0], response)
+        for i, response in responses(model, [example for example, _ in done], style)
+        if isinstance(response, Response)
     }
-    return [{**common, **record["about"], **row} for row in record["rows"]]
+    rows = pd.DataFrame([{**about[i], **row} for i, (_, record) in enumerate(done) for row in record["rows"]])
+    return rows.astype({"correct": "boolean", "contains_gold": "boolean"})
 
 # %% ../../nbs/api/study/measure.ipynb #b07dd770
 def measure(
@@ -70,11 +74,7 @@ def measure(
             try:
                 if isinstance(response, Exception):
                     raise response
-                outcome = {
-                    "answer": response.answer,
-                    "about": _describe(response),
-                    "rows": measurement(missing[i], response),
-                }
+                outcome = {"rows": measurement(missing[i], response)}
             except Exception as error:
                 outcome = error
             yield missing[i], outcome
@@ -97,11 +97,10 @@ def measure(
         if len(failed) == len(results):
             raise RagCircuitsError(summary)
         warnings.warn(summary, stacklevel=2)
-    rows = pd.DataFrame(
-        [row for e, result in results if not isinstance(result, Failure) for row in _rows(model, e, result)]
+    rows = _frame(
+        model, style, [(example, result) for example, result in results if not isinstance(result, Failure)]
     )
     versions = {"prompt": PROMPT_VERSION, "trace": TRACE_VERSION, "judge": JUDGE_VERSION}
-    rows = rows.astype({"correct": "boolean", "contains_gold": "boolean"})
     rows.attrs["provenance"] = {
         **model.identity,
         "style": asdict(style),
