@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
 
+from .errors import InputError
 from .graph import Graph, NodeKind
 from .pruning import heaviest
 
@@ -39,8 +40,14 @@ def _scores(
 def prune_by_influence(graph: Graph, *, share: float, max_edges: int | None) -> Graph:
     "Keep `share` of the nodes' influence on the logits, then `share` of the edges', up to `max_edges`."
     kind, edges = graph.nodes["kind"], graph.edges
+    logits, signed = np.flatnonzero(kind == NodeKind.LOGIT), np.array(graph.info.get("logit_weights", []))
+    if len(signed) != len(logits) or "logit_weights" not in graph.info:
+        raise InputError(
+            "pruning by influence needs an unmerged `feature` graph, with a weight for each logit"
+        )
     weights = np.zeros(len(kind))
-    weights[kind == NodeKind.LOGIT] = np.abs(graph.info["logit_weights"])
+    weights[logits] = np.abs(signed)
+    edges = edges[((kind != NodeKind.ERROR) | (graph.nodes["position"] > 0))[edges["source"]]]
     scores, _ = _scores(edges, weights)
     keep = np.isin(kind, [NodeKind.EMBEDDING, NodeKind.LOGIT])
     keep[heaviest(scores, scores.sum(), share, None)] = True
@@ -51,5 +58,6 @@ def prune_by_influence(graph: Graph, *, share: float, max_edges: int | None) -> 
         fed, feeds = (np.bincount(edges[end], minlength=len(kind)) > 0 for end in ("target", "source"))
         alive = (kind != NodeKind.UNIT) | (fed & feeds)
         if (whole := alive[edges["source"]] & alive[edges["target"]]).all():
-            return graph.with_edges(edges).with_info(share=share, max_edges=max_edges)
+            left = signed[fed[logits]].tolist()
+            return graph.with_edges(edges).with_info(share=share, max_edges=max_edges, logit_weights=left)
         edges = edges[whole]

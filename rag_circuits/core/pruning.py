@@ -17,6 +17,10 @@ from .graph import Graph, NodeKind, make_edges
 # %% ../../nbs/api/core/pruning.ipynb #daa5c937
 def heaviest(scores: NDArray[np.floating], total: float, share: float, limit: int | None) -> NDArray[np.intp]:
     "The fewest indices whose scores reach `share` of `total`, largest first, and at most `limit` of them."
+    if not 0 < share <= 1:
+        raise InputError(f"share must be above 0 and at most 1, not {share}")
+    if limit is not None and limit < 1:
+        raise InputError(f"max_edges must be at least 1, not {limit}")
     order = np.flatnonzero(scores)
     if limit is not None and limit < len(order):
         order = order[scores[order] >= np.partition(scores[order], -limit)[-limit]]

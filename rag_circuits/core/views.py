@@ -32,4 +32,7 @@ def merge(graph: Graph, view: str) -> Graph:
     )
     summed.sum_duplicates()
     edges = make_edges(summed.row, summed.col, summed.data)
-    return replace(graph, nodes=nodes).with_edges(edges).with_info(view=view)
+    info = {
+        name: value for name, value in graph.info.items() if name != "logit_weights"
+    }  # they follow the nodes' order
+    return replace(graph, nodes=nodes, info=info).with_edges(edges).with_info(view=view)

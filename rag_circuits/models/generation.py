@@ -83,6 +83,8 @@ class _Row:
             return []
         self.cut_off = before - self.final_from >= self.style.answer_tokens
         allowed = (t for t in ranked if t not in self.ends and "\n" not in self.tokenizer.decode([t]))
+        if not started and before > self.final_from:  # one blank token is enough
+            allowed = (t for t in allowed if self.tokenizer.decode([t]).strip())
         self.ids += [] if self.cut_off else [next(allowed, ranked[0])]
         return self.ids[before:]
 

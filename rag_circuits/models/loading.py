@@ -126,6 +126,8 @@ def _device(name: str | torch.device | None) -> torch.device:
 def _pretrained(name: str, revision: str | None, device: torch.device, dtype: torch.dtype | None) -> Any:
     from transformers import AutoConfig, AutoModelForCausalLM
 
+    if not Path(name).is_dir() and (name.startswith(("/", ".", "~")) or name.count("/") > 1):
+        raise ModelError(f"can't load model {name!r}: there is no such folder")
     try:
         config = AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
         dtype = dtype or (

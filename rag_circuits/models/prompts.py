@@ -143,6 +143,10 @@ def _encode(tokenizer: Any, text: str, given: np.ndarray) -> tuple[list[int], li
 
 def _tokenise(tokenizer: Any, parts: list[_Part], n_passages: int) -> Prompt:
     text = "".join(part.text for part in parts)
+    if broken := re.search(r"[\ud800-\udfff]", text):
+        raise InputError(
+            f"the text {text[: broken.end()][-20:]!a} is not valid Unicode: it ends in half a character"
+        )
     owner = np.repeat(np.arange(len(parts)), [len(part.text) for part in parts])
     given = np.array([part.region != Region.TEMPLATE for part in parts])[owner]
     ids, ends = _encode(tokenizer, text, given)

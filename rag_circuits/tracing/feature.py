@@ -147,10 +147,12 @@ def _active_units(tape: Tape, basis: Basis) -> _Problem:
     return _Problem(tape, basis, torch.cat(units), torch.cat(activations))
 
 
-def _unit_influence(matrices: list[Tensor], chosen: Tensor, weights: Tensor) -> Tensor:
-    "Every column's influence on the logits, through the rows in hand."
+def _unit_influence(matrices: list[Tensor], chosen: Tensor, weights: Tensor, sink: slice) -> Tensor:
+    "Every column's influence on the logits, through the rows in hand, with the `sink`'s errors left out."
     strips = [strip for matrix in matrices for strip in matrix.split(8)]
-    inflow = torch.cat([torch.linalg.vector_norm(m, 1, dim=1) for m in matrices]).clamp(min=1e-8)
+    inflow = torch.cat(
+        [torch.linalg.vector_norm(m, 1, dim=1) - m[:, sink].abs().sum(1) for m in matrices]
+    ).clamp(min=1e-8)
     among = torch.cat([m[:, chosen] for m in matrices]).abs() / inflow[:, None]
     among = torch.nn.functional.pad(among, (len(weights), 0)).double().cpu().numpy()
     start = np.r_[weights.abs().cpu().numpy(), np.zeros(len(chosen))]
@@ -174,8 +176,9 @@ def feature_graph_by_influence(
             "use selection='effect', or fewer nodes"
         )
     matrices, chosen = [problem.edges_into(_logit_seeds(tape, target))], problem.units.new_zeros(0)
+    sink = slice(len(problem.units), -len(tape.ids), len(tape.ids))
     while len(chosen) < count:
-        scores = _unit_influence(matrices, chosen, target.weights)[: len(problem.units)].index_fill_(
+        scores = _unit_influence(matrices, chosen, target.weights, sink)[: len(problem.units)].index_fill_(
             0, chosen, -1
         )
         new = scores.topk(min(step, count - len(chosen))).indices

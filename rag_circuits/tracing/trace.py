@@ -62,7 +62,7 @@ def _contrast(model: Model, tape: Tape, prompt: Prompt, gold: str | None) -> Tar
 def _span(prompt: Prompt, method: Method, span: Sequence[int] | None) -> Sequence[int]:
     if span is None:
         span = prompt.final if method.target == "answer" else prompt.positions(Region.ANSWER)
-    if not span:
+    if not len(span):
         raise InputError("there is no answer in this prompt to trace")
     if not all(0 < t < len(prompt) for t in span):
         raise InputError(f"a span holds positions from 1 to {len(prompt) - 1}")
@@ -178,6 +178,7 @@ def trace(
         **model.identity, **about, basis=method.basis, graph=method.graph
     )
     unpruned = unpruned.with_info(
-        view="unit" if method.graph == "feature" else method.view, span=span and list(span)
+        view="unit" if method.graph == "feature" else method.view,
+        span=None if span is None else [int(t) for t in span],
     )
     return Trace(credit, finish_graph(unpruned, method), unpruned, float(asked.log_probs.sum()))
