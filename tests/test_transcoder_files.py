@@ -61,7 +61,7 @@ def write_tracer(folder, layers, config=CONFIG):
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.yaml").write_text(config)
     for i, weights in enumerate(layers):
-        named = {k.replace("threshold", "activation_function.threshold"): w for k, w in weights.items()}
+        named = {f"activation_function.{k}" if k == "threshold" else k: w for k, w in weights.items()}
         save_file(named | {"W_enc": weights["W_enc"].T.contiguous()}, folder / f"layer_{i}.safetensors")
     return folder
 
