@@ -28,7 +28,7 @@ def clip_rows(rows: Tensor) -> Tensor:
     "Shorten the rows, in standard coordinates, that are over four times the usual length."
     limit = 4 * rows.shape[1] ** 0.5
     lengths: Tensor = vector_norm(rows, dim=1, keepdim=True)
-    return rows * (limit / lengths.clamp(min=limit))
+    return rows * lengths.clamp(min=limit).reciprocal().mul(limit)
 
 # %% ../../nbs/api/tracing/training_start.ipynb #e5c93f36
 def _neuron_directions(mlp: Mlp, x: Tensor, features: int, random: torch.Generator) -> Tensor:
