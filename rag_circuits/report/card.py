@@ -105,14 +105,15 @@ def _regions(card: Card) -> list[dict[str, Any]]:
 
 
 def _settings(info: Mapping[str, Any]) -> dict[str, str]:
-    cap = f", at most {info['max_edges']:,} ranked edges" if info["max_edges"] else ""
+    cap = f" or {info['max_edges']:,} edges" if info["max_edges"] else ""
+    residual = ", plus residual ones" * ((info["graph"], info["view"]) == ("flow", "layer"))
     return {
         "Model": f"{info['model']} ({info['revision'][:8]})",
         "Number type": f"{info['dtype']} on {info['device']}",
         "Prompt": info["prompt"],
         "Method": f"{info['graph']} graph on {info['basis']}, {info['view']} view",
         "Target": _TARGETS[info["target"]] + ", credit passed back" * info["pass_back"],
-        "Pruning": f"to {info['share']:.0%}{cap}",
+        "Pruning": f"to {info['share']:.0%}{cap}{residual if cap else ''}",
     }
 
 # %% ../../nbs/api/report/card.ipynb #9eb9ae8b
@@ -173,7 +174,7 @@ _STRUCTURE = """\
 <div class="rcx-columns"><div class="rcx-main">
 <p class="rcx-label">Graph: {{ "{:,}".format(card.graph.nodes|length) }} nodes,
 {{ "{:,}".format(card.graph.edges|length) }} edges</p>
-<div class="rcx-scroll">{{ picture }}</div></div>
+<div class="rcx-sketch">{{ picture }}</div></div>
 <div class="rcx-side"><p class="rcx-label">Graph metrics</p>
 {% for metric in six %}
 <div class="rcx-row rcx-metric"><span>{{ metric.label }}

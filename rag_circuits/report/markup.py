@@ -95,8 +95,9 @@ _CREDIT = """
 .rcx .rcx-1 { --step: .16; } .rcx .rcx-2 { --step: .27; } .rcx .rcx-3 { --step: .38; }
 .rcx .rcx-4 { --step: .5; } .rcx .rcx-5 { --step: .62; }
 .rcx .rcx-key mark { padding: 1px 6px; }
-.rcx .rcx-scroll { overflow-x: auto; }
-.rcx svg { display: block; width: 100%; min-width: 520px; max-width: none; height: auto; font-size: 11px; }
+.rcx .rcx-sketch { container-type: inline-size; }
+.rcx svg { display: block; width: 100%; height: auto; overflow: visible;
+  font-size: clamp(11px, 22px - 2cqw, 15px); }
 .rcx svg text { fill: var(--soft); }
 .rcx svg .rcx-token { fill: currentColor; font-weight: 600; }
 .rcx svg rect { fill: var(--wash); }

@@ -32,7 +32,8 @@ class Word(NamedTuple):
 def _parts_words(before: str, after: str) -> bool:
     "Whether a word ends between these two characters."
     return not unicodedata.category(after).startswith("M") and any(
-        c.isspace() or unicodedata.category(c).startswith("P") or _UNSPACED.match(c) for c in (before, after)
+        c.isspace() or unicodedata.category(c).startswith(("P", "Sm")) or _UNSPACED.match(c)
+        for c in (before, after)
     )
 
 
