@@ -32,5 +32,5 @@ def strongest_path(graph: Graph, positions: Collection[int]) -> NDArray[np.void]
         raise InputError(
             "no positive path leads from those positions to a logit; prune less, or use the layer view"
         )
-    route = routes[min(starts, key=distance.get)]
+    route = routes[min(starts, key=distance.__getitem__)]
     return edges[[backward.edges[pair]["row"] for pair in pairwise(route)][::-1]]

@@ -32,9 +32,9 @@ def heaviest(scores: NDArray[np.floating], total: float, share: float, limit: in
     )
     return order[:enough][:limit]
 
-# %% ../../nbs/api/core/pruning.ipynb #c27ef4de
+# %% ../../nbs/api/core/pruning.ipynb #7b8bb615
 def _residual_links(graph: Graph, kept: NDArray[np.void]) -> NDArray[np.void]:
-    nodes, residual = graph.nodes, graph.edges[graph.edges["residual"]]
+    nodes, residual = graph.nodes, graph.edges[np.flatnonzero(graph.edges["residual"])]
     if not len(residual):
         return residual
     to_logit = nodes["kind"][residual["target"]] == NodeKind.LOGIT

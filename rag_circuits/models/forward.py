@@ -168,7 +168,7 @@ def _advance(tapes: Sequence[Tape], chunks: Sequence[Sequence[int]], record: boo
     streams, states = [x], []
 
     def mix(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        out, new = [], (q.split(sizes), k.transpose(0, 1).split(sizes, 1), v.transpose(0, 1).split(sizes, 1))
+        out, new = [], (torch.split(q, sizes), *(torch.split(x.transpose(0, 1), sizes, 1) for x in (k, v)))
         for tape, span, own_q, own_k, own_v in zip(tapes, spans, *new, strict=True):
             keys, values = tape.keys[layer][:, : span.stop], tape.values[layer][:, : span.stop]
             keys[:, span.start :], values[:, span.start :] = own_k, own_v

@@ -9,8 +9,10 @@ __all__ = ['DEFAULT_MODEL', 'Model', 'check_forward', 'load_model']
 import copy
 import hashlib
 import json
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -50,6 +52,18 @@ class Model:
             "device": self.network.device.type,
         }
 
+    @cached_property
+    def tokenizer_digest(self) -> str:
+        "Changes with anything that turns text into this model's prompts, or ends its answers."
+        tokenizer, ends = self.tokenizer, self.hf.generation_config.eos_token_id
+        parts = [
+            tokenizer.backend_tokenizer.to_str(),
+            tokenizer.chat_template,
+            tokenizer.special_tokens_map,
+            ends,
+        ]
+        return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:16]
+
     @property
     def tested(self) -> bool:
         "Whether the architecture is one that our tests cover. Traces of any other are checked one by one."
@@ -74,10 +88,12 @@ def check_forward(model: Model, ids: Sequence[int], last_stream: Tensor) -> None
             f"so a graph would be wrong; the tested architectures are {', '.join(TESTED)}"
         )
 
-# %% ../../nbs/api/models/loading.ipynb #9bdae3f2
+# %% ../../nbs/api/models/loading.ipynb #1beb0c43
 def _row_sums(parameter: Tensor) -> bytes:
-    rows = torch.atleast_1d(parameter.detach()).unsqueeze(-1).flatten(1)
-    sums = [part.to(torch.bfloat16).view(torch.int16).sum(1, dtype=torch.int32) for part in rows.split(256)]
+    rows = parameter.detach().reshape(len(parameter) if parameter.dim() else 1, -1)
+    sums = [
+        part.to(torch.bfloat16).view(torch.int16).sum(1, dtype=torch.int32) for part in torch.split(rows, 256)
+    ]
     return torch.cat(sums).cpu().numpy().tobytes()
 
 
@@ -128,6 +144,8 @@ def _pretrained(name: str, revision: str | None, device: torch.device, dtype: to
 
     if not Path(name).is_dir() and (name.startswith(("/", ".", "~")) or name.count("/") > 1):
         raise ModelError(f"can't load model {name!r}: there is no such folder")
+    if not Path(name).is_dir() and not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name):
+        raise ModelError(f"can't load model {name!r}: there is no such folder, and it is not a hub id")
     try:
         config = AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
         dtype = dtype or (
@@ -135,12 +153,13 @@ def _pretrained(name: str, revision: str | None, device: torch.device, dtype: to
         )
         capped = getattr(config, "attn_logit_softcapping", None)  # fused attention would ignore the cap
         options = {"attn_implementation": "eager"} if capped else {}
-        hf, loaded = AutoModelForCausalLM.from_pretrained(
+        found: Any = AutoModelForCausalLM.from_pretrained(
             name, revision=revision, dtype=dtype, device_map=device, output_loading_info=True, **options
         )
     except Exception as error:
         where = "the folder" if Path(name).is_dir() else "it is no folder here, and the hub"
         raise ModelError(f"can't load model {name!r}: {where} gave: {_first_line(error)}") from error
+    hf, loaded = found
     if loaded["missing_keys"]:
         raise ModelError(
             f"can't load model {name!r}: its files lack the weights {min(loaded['missing_keys'])}"
@@ -170,50 +189,18 @@ def _adopt(hf: Any, device: torch.device | None, dtype: torch.dtype | None) -> A
         hf.set_attn_implementation("eager")
     return hf.to(device) if device else hf
 
-# %% ../../nbs/api/models/loading.ipynb #4c99d1d5
-def load_model(
-    source: str
-    | Path
-    | torch.nn.Module = DEFAULT_MODEL,  # a hub id, a folder, a Hugging Face model or a bridge
-    *,
-    device: str | torch.device | None = None,  # CUDA if there is one; a loaded model stays where it is
-    dtype: str | None = None,  # "float32" or "bfloat16"; by default the faster, or a loaded model's own
-    revision: str | None = None,  # a branch, tag or commit on the hub
-    tokenizer: Any = None,  # by default the one saved with the model
-) -> Model:
-    "Load a language model, and check that it can be traced."
-    if dtype is not None:
-        require_choice("number type", dtype, _DTYPES)
-    bridge = source if hasattr(source, "original_model") else None
-    if isinstance(source, str | Path):
-        name = origin = str(source)
-        hf = _pretrained(name, revision, _device(device), _DTYPES.get(dtype or ""))
-    elif bridge is not None and (device or dtype):
-        raise InputError("a TransformerLens bridge keeps its own device and number type: leave both out")
-    elif bridge is not None or (isinstance(source, torch.nn.Module) and hasattr(source, "config")):
-        hf = (
-            _adopt(source, _device(device) if device else None, _DTYPES.get(dtype or ""))
-            if bridge is None
-            else source.original_model
-        )
-        origin = hf.config.name_or_path
-        name, tokenizer = origin or type(hf).__name__, tokenizer or getattr(bridge, "tokenizer", None)
-    else:
+# %% ../../nbs/api/models/loading.ipynb #929f8cd9
+def _in_memory(source: Any, device: str | torch.device | None, dtype: str | None) -> tuple[Any, Any]:
+    "The Hugging Face model to use, and the user's bridge if they gave one."
+    if hasattr(source, "original_model"):
+        if device or dtype:
+            raise InputError("a TransformerLens bridge keeps its own device and number type: leave both out")
+        return source.original_model, source
+    if not isinstance(source, torch.nn.Module) or not hasattr(source, "config"):
         raise InputError(
             f"a model is a hub id, a folder, a Hugging Face model or a bridge, not {type(source).__name__}"
         )
-    try:
-        bridge = _bridge(hf, name) if bridge is None else bridge
-        network = read_network(bridge)
-    except ModelError as error:
-        raise ModelError(
-            f"can't trace {name}: {error}; the tested architectures are {', '.join(TESTED)}"
-        ) from error
-    model = Model(
-        name, _revision(bridge.original_model), tokenizer or _tokenizer(origin, revision), hf, bridge, network
-    )
-    _probe(model)
-    return model
+    return _adopt(source, _device(device) if device else None, _DTYPES.get(dtype or "")), None
 
 
 def _probe(model: Model) -> None:
@@ -230,3 +217,35 @@ def _probe(model: Model) -> None:
             f"can't trace {model.name}: its parts do not fit together ({_first_line(error)})"
         ) from error
     check_forward(model, ids, stream)
+
+# %% ../../nbs/api/models/loading.ipynb #b7a8d537
+def load_model(
+    source: str | Path | torch.nn.Module = DEFAULT_MODEL,  # a hub id, a folder, a loaded model or a bridge
+    *,
+    device: str | torch.device | None = None,  # CUDA if there is one; a loaded model stays where it is
+    dtype: str | None = None,  # "float32" or "bfloat16"; by default the faster, or a loaded model's own
+    revision: str | None = None,  # a branch, tag or commit on the hub
+    tokenizer: Any = None,  # by default the one saved with the model
+) -> Model:
+    "Load a language model, and check that it can be traced."
+    if dtype is not None:
+        require_choice("number type", dtype, _DTYPES)
+    if isinstance(source, str | Path):
+        name = origin = str(source)
+        hf, bridge = _pretrained(name, revision, _device(device), _DTYPES.get(dtype or "")), None
+    else:
+        hf, bridge = _in_memory(source, device, dtype)
+        origin = hf.config.name_or_path
+        name, tokenizer = origin or type(hf).__name__, tokenizer or getattr(bridge, "tokenizer", None)
+    try:
+        bridge = _bridge(hf, name) if bridge is None else bridge
+        network = read_network(bridge)
+    except ModelError as error:
+        raise ModelError(
+            f"can't trace {name}: {error}; the tested architectures are {', '.join(TESTED)}"
+        ) from error
+    model = Model(
+        name, _revision(bridge.original_model), tokenizer or _tokenizer(origin, revision), hf, bridge, network
+    )
+    _probe(model)
+    return model

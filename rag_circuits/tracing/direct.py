@@ -49,7 +49,7 @@ class DirectGraph:
 
     def over_positions(self, positions: Tensor) -> Graph:
         "The token view, with the edges into these positions and into those that hold a logit."
-        kept, rows = torch.cat([positions, self._target.positions]).unique(return_inverse=True)
+        kept, rows = torch.unique(torch.cat([positions, self._target.positions]), return_inverse=True)
         own, layers = torch.cartesian_prod(
             *(torch.arange(n, device=kept.device) for n in (len(kept), len(self._weight)))
         ).T

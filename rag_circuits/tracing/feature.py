@@ -127,7 +127,7 @@ def _assemble(problem: _Problem, target: Target, chosen: Tensor, matrices: list[
 def feature_graph(tape: Tape, target: Target, basis: Basis, units: Tensor) -> Graph:
     "Every edge among these sorted units, the errors, the embeddings and the logits."
     activations = target.weights.new_zeros(len(units))
-    for layer in units[:, 0].unique().tolist():
+    for layer in torch.unique(units[:, 0]).tolist():
         own, found = units[:, 0] == layer, basis(layer, tape.network.blocks[layer].mlp, tape.state(layer))
         activations[own] = found.activations[units[own, 1], units[own, 2]].float()
     problem, chosen = _Problem(tape, basis, units, activations), torch.arange(len(units), device=units.device)
@@ -149,16 +149,16 @@ def _active_units(tape: Tape, basis: Basis) -> _Problem:
 
 def _unit_influence(matrices: list[Tensor], chosen: Tensor, weights: Tensor, sink: slice) -> Tensor:
     "Every column's influence on the logits, through the rows in hand, with the `sink`'s errors left out."
-    strips = [strip for matrix in matrices for strip in matrix.split(8)]
+    strips = [strip for matrix in matrices for strip in torch.split(matrix, 8)]
     inflow = torch.cat(
         [torch.linalg.vector_norm(m, 1, dim=1) - m[:, sink].abs().sum(1) for m in matrices]
     ).clamp(min=1e-8)
     among = torch.cat([m[:, chosen] for m in matrices]).abs() / inflow[:, None]
-    among = torch.nn.functional.pad(among, (len(weights), 0)).double().cpu().numpy()
+    square = torch.nn.functional.pad(among, (len(weights), 0)).double().cpu().numpy()
     start = np.r_[weights.abs().cpu().numpy(), np.zeros(len(chosen))]
-    reach = torch.tensor(start + influence(among, start)).to(inflow) / inflow
+    reach = torch.tensor(start + influence(square, start)).to(inflow) / inflow
     total = torch.zeros_like(matrices[0][0])
-    for strip, part in zip(strips, reach.split([len(strip) for strip in strips]), strict=True):
+    for strip, part in zip(strips, torch.split(reach, [len(strip) for strip in strips]), strict=True):
         total.addmv_(strip.abs().T, part)
     return total
 

@@ -50,7 +50,7 @@ def _groups(seeds: Seeds, length: int, row_bytes: float) -> Iterator[_Group]:
     ends = torch.zeros(count, dtype=torch.long).scatter_(
         0, row, (seeds.position.cpu() // _STRIP + 1) * _STRIP
     )
-    for end in ends.unique().tolist():
+    for end in torch.unique(ends).tolist():
         rows = (ends == end).nonzero()[:, 0]
         rows = rows[tops[rows].argsort(descending=True, stable=True)]
         for part in rows.split(max(1, int(1 / (end * row_bytes)))):
