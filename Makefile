@@ -1,6 +1,7 @@
 # Every target sets up .venv first, so each works in a fresh clone.
 
 PROFILE ?= quick
+NOTEBOOKS ?= nbs/index.ipynb nbs/guides nbs/paper
 # DGL's wheels stop at Python 3.11, so we prefer it.
 PYTHON ?= $(shell python3.11 -c '' 2>/dev/null && echo python3.11 || echo python3)
 
@@ -9,7 +10,7 @@ STAMP := .venv/.installed
 # Starts a recipe that must neither read nor fill the user's cache.
 SCRATCH = scratch=$$(mktemp -d) && trap 'rm -rf "$$scratch"' EXIT && export RAG_CIRCUITS_CACHE="$$scratch/cache"
 
-.PHONY: help reproduce lab docs export test lint types check-export pytest notebooks smoke
+.PHONY: help reproduce lab docs outputs export test lint types check-export pytest notebooks smoke
 # Two torch processes at once slow each other badly.
 .NOTPARALLEL:
 
@@ -30,6 +31,10 @@ lab: $(STAMP) ## open the notebooks in JupyterLab
 docs: $(STAMP) ## render the site to _site
 	scripts/quarto render
 
+outputs: $(STAMP) ## run the pages that show results and store their outputs; NOTEBOOKS=... for others
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python scripts/store_outputs.py $(NOTEBOOKS)
+	$(BIN)/nbdev-clean
+
 export: $(STAMP) ## format and clean the notebooks, and export them to rag_circuits/
 	$(BIN)/ruff format
 	$(BIN)/nbdev-clean
@@ -45,7 +50,11 @@ lint: $(STAMP) ## check style, format and the layers of imports
 types: $(STAMP) ## check the library's types
 	$(BIN)/mypy
 
-check-export: $(STAMP) ## check that rag_circuits/ equals a fresh export
+check-outputs: $(STAMP) ## run the pages that show results and store their outputs; NOTEBOOKS=... for others
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python scripts/store_outputs.py $(NOTEBOOKS)
+	$(BIN)/nbdev-clean
+
+export: $(STAMP) ## check that rag_circuits/ equals a fresh export
 	$(BIN)/python scripts/check_export.py
 
 pytest: $(STAMP) ## run tests/

@@ -26,7 +26,9 @@ from rag_circuits.runs.rows import write_rows
 
 
 def parser(description: str | None, model: str) -> argparse.ArgumentParser:
-    arguments = argparse.ArgumentParser(description=description, formatter_class=argparse.RawTextHelpFormatter)
+    arguments = argparse.ArgumentParser(
+        description=description, formatter_class=argparse.RawTextHelpFormatter
+    )
     arguments.add_argument("--model", default=model)
     arguments.add_argument("--dtype", choices=["float32", "bfloat16"], help="default: the faster")
     arguments.add_argument("--out", type=Path, default=Path("out/benchmarks"), help="folder for the rows")
@@ -67,7 +69,7 @@ def spread(values: list[float]) -> dict[str, float]:
 
 @contextlib.contextmanager
 def peak_memory(model: Model) -> Iterator[dict[str, float]]:
-    """Fill a dict with the bytes in use `before` the block and at its `peak`: the process's, or the card's."""
+    """Fill a dict with the process's or the card's bytes in use `before` the block, and at its `peak`."""
     gc.collect()
     if model.network.device.type == "cuda":
         torch.cuda.reset_peak_memory_stats()

@@ -16,6 +16,7 @@ from rag_circuits.models.forward import Tape
 from rag_circuits.models.generation import Response
 from rag_circuits.models.prompts import Style
 from rag_circuits.runs.map import Failure
+from rag_circuits.study import cache
 from rag_circuits.tracing.trace import trace
 
 QUESTION = "Which river flows through Tarnwick?"
@@ -176,10 +177,10 @@ def test_nothing_stale_is_reused(tiny_chat, tiny_chat_folder, traces, monkeypatc
     retemplated = rc.load_model(tiny_chat_folder, device="cpu", dtype="float32")
     retemplated.tokenizer.chat_template += "Well: "
     many(retemplated, EXAMPLE)
-    for name in ("__version__", "_VERSION", "PROMPT_VERSION", "TRACE_VERSION"):
-        monkeypatch.setattr(batch, name, "next")
+    for module, name in [(batch, "_VERSION"), (cache, "PROMPT_VERSION"), (batch, "TRACE_VERSION")]:
+        monkeypatch.setattr(module, name, "next")
         many(tiny_chat, EXAMPLE)
-    assert len(traces) == len(changes) + 10
+    assert len(traces) == len(changes) + 9
 
 
 @pytest.mark.parametrize("side", ["graph", "credit"])

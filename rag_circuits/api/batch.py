@@ -13,7 +13,6 @@ from typing import Any
 
 import safetensors.numpy
 
-from .. import __version__
 from .explanation import Explanation, assemble
 from ..core.credit import Credit
 from ..core.errors import InputError
@@ -23,9 +22,10 @@ from ..core.prompt import Prompt
 from ..core.resources import atomic_write
 from ..models.generation import Response, respond
 from ..models.loading import Model
-from ..models.prompts import PROMPT_VERSION, Style, build_prompt
+from ..models.prompts import Style, build_prompt
 from ..runs.map import Failure, run_map
 from ..runs.store import Store, make_key
+from ..study.cache import answer_key
 from ..tracing.method import TRACE_VERSION, Method
 from ..tracing.trace import Trace, trace
 from ..tracing.transcoders import TranscoderSet
@@ -34,28 +34,14 @@ from ..tracing.transcoders import TranscoderSet
 _VERSION = 1  # of what is stored below
 
 
-def _setup_key(model: Model, style: Style, method: Method, transcoders: TranscoderSet | None) -> str:
-    tokenizer = model.tokenizer
+def _key(
+    model: Model, style: Style, method: Method, transcoders: TranscoderSet | None, example: Example
+) -> str:
     return make_key(
-        versions=[__version__, _VERSION, PROMPT_VERSION, TRACE_VERSION],
-        model=model.identity,
-        tokenizer=[
-            tokenizer.backend_tokenizer.to_str(),
-            tokenizer.chat_template,
-            tokenizer.special_tokens_map,
-        ],
-        ends=model.hf.generation_config.eos_token_id,
-        style=style,
+        versions=[_VERSION, TRACE_VERSION],
+        answer=answer_key(model, example, style),
         method=method,
         transcoders=None if transcoders is None else transcoders.fingerprint,
-    )
-
-
-def _key(setup: str, method: Method, example: Example) -> str:
-    return make_key(
-        setup=setup,
-        conversation=[example.system, example.history, example.question, example.answer],
-        passages=[(passage.title, passage.text) for passage in example.passages],
         gold=example.gold if method.target == "contrast" else None,
     )
 
@@ -117,7 +103,7 @@ def explain_many(
 ) -> Iterator[Explanation | Failure]:
     "Trace what the cache lacks; then read back each example's explanation, or why it has none, in order."
     build_prompt(model.tokenizer, Example("", "?"), style)  # a model that can't be prompted fails once, here
-    store, key = _Traces("explanations"), partial(_key, _setup_key(model, style, method, transcoders), method)
+    store, key = _Traces("explanations"), partial(_key, model, style, method, transcoders)
 
     def finish(example: Example, response: Response) -> dict[str, Any] | Exception:
         try:

@@ -17,7 +17,7 @@ from .settings import choose_method
 from ..core.credit import Credit
 from ..core.example import Example, Passage, Turn
 from ..core.graph import Graph
-from ..data.logs import _example
+from ..data.logs import as_example
 from ..metrics.structure import graph_metrics
 from ..models.generation import Response, respond
 from ..models.judge import is_correct
@@ -115,7 +115,7 @@ def explain(
 ) -> Explanation:
     "Answer a question from its passages, or take a logged answer, and trace where the answer came from."
     given = {"question": question, "passages": passages, "answer": answer, "system": system}
-    example = _example(given | {"gold": _as_logged(gold), "history": _as_logged(history)}, "1")
+    example = as_example(given | {"gold": _as_logged(gold), "history": _as_logged(history)}, "1")
     style, method = Style(prompt=prompt), choose_method(method, transcoders=transcoders is not None)
     model = model if isinstance(model, Model) else load_model(model)
     if transcoders is not None and not isinstance(transcoders, TranscoderSet):

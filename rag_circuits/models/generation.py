@@ -79,7 +79,10 @@ class _Row:
             self._reason(ranked[0])
             return self.ids[before:]
         started = self.tokenizer.decode(self.ids[self.final_from :]).strip()
-        if started and (ranked[0] in self.ends or "\n" in self.tokenizer.decode(ranked[:1])):
+        last_words, line_break, _ = self.tokenizer.decode(ranked[:1]).partition("\n")
+        if started and (ranked[0] in self.ends or line_break):
+            if line_break and last_words.strip():  # one token can hold both, as in ")\n"
+                self.ids.append(ranked[0])
             return []
         self.cut_off = before - self.final_from >= self.style.answer_tokens
         allowed = (t for t in ranked if t not in self.ends and "\n" not in self.tokenizer.decode([t]))

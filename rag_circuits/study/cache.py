@@ -32,7 +32,7 @@ def answer_key(model: Model, example: Example, style: Style) -> str:
     read = [example.system, example.history, passages, example.question, example.answer]
     return make_key(
         model=model.identity,
-        template=model.tokenizer.chat_template,
+        tokenizer=model.tokenizer_digest,
         read=read,
         style=style,
         version=PROMPT_VERSION,

@@ -1,0 +1,72 @@
+"""Paths, interventions in the real model, and the memory estimate."""
+
+import numpy as np
+import pytest
+import torch
+from tiny_models import FAMILIES, answered, pair, random_ids
+
+from rag_circuits.core.errors import InputError
+from rag_circuits.core.graph import NodeKind
+from rag_circuits.core.paths import strongest_path
+from rag_circuits.core.prompt import Region
+from rag_circuits.models.forward import tape_bytes
+from rag_circuits.tracing.interventions import intervene
+from rag_circuits.tracing.memory import flow_memory
+from rag_circuits.tracing.method import Method
+from rag_circuits.tracing.trace import trace
+
+PROMPT = answered(random_ids(30))
+
+
+@pytest.mark.parametrize("graph", ["flow", "direct"])
+def test_a_path_runs_from_the_passage_to_a_logit(graph):
+    found, passage = (
+        trace(pair("llama")[1], PROMPT, Method(graph=graph)).graph,
+        PROMPT.positions(Region.PASSAGE, 1),
+    )
+    path = strongest_path(found, passage)
+    assert found.nodes["position"][path["source"][0]] in passage
+    assert found.nodes["kind"][path["target"][-1]] == NodeKind.LOGIT
+    assert (path["source"][1:] == path["target"][:-1]).all() and (path["weight"] > 0).all()
+    with pytest.raises(InputError, match="no positive path"):
+        strongest_path(found, [0])
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_cutting_an_edge_changes_its_target_and_nothing_before(family):
+    hf, model = pair(family)
+    graph = trace(model, PROMPT).graph
+    edge = np.sort(graph.edges[~graph.edges["residual"]], order="weight")[-1:]
+    whole, cut = intervene(model, graph), intervene(model, graph, edges=edge)
+    torch.testing.assert_close(whole, hf(torch.tensor([PROMPT.ids])).logits[0], atol=1e-4, rtol=0)
+    assert (
+        int(((cut - whole).abs().amax(1) > 1e-5).nonzero()[0]) == graph.nodes["position"][edge["target"][0]]
+    )
+    assert torch.equal(intervene(model, graph), whole)
+
+
+@torch.no_grad()
+def test_silencing_a_neuron_equals_a_plain_hook():
+    hf, model = pair("llama")
+    graph = trace(model, PROMPT, Method(graph="feature", view="unit", nodes=8)).graph
+    _, position, layer, index, activation = graph.nodes[0].tolist()
+
+    def silence(module, args):
+        assert float(args[0][0, position, index]) == pytest.approx(activation, rel=1e-4)
+        args[0][0, position, index] = 0
+
+    with hf.model.layers[layer].mlp.down_proj.register_forward_pre_hook(silence):
+        expected = hf(torch.tensor([PROMPT.ids])).logits[0]
+    torch.testing.assert_close(intervene(model, graph, units=[0]), expected, atol=1e-4, rtol=0)
+    with pytest.raises(InputError, match="only the edges of a `flow` graph"):
+        intervene(model, graph, edges=graph.edges)
+    with pytest.raises(InputError, match="only neurons"):
+        intervene(model, graph, units=[len(graph.nodes) - 1])
+
+
+@pytest.mark.parametrize(("tokens", "keep"), [(500, "all"), (10**7, "inputs")])
+def test_the_estimate_counts_the_real_weights_and_tape(tokens, keep):
+    hf, model = pair("qwen3")
+    parts = flow_memory(hf.config, tokens, dtype=torch.float32)
+    assert parts["weights"] == sum(parameter.nbytes for parameter in hf.parameters())
+    assert parts["tape"] == tape_bytes(model.network, tokens, keep)
