@@ -20,14 +20,22 @@ def main() -> None:
     parser.add_argument("--dataset", default="hotpotqa")
     parser.add_argument("--split", default="test")
     parser.add_argument("--questions", type=int, default=100)
+    parser.add_argument("--skip", type=int, default=100, help="the first helped to design the default target")
+    parser.add_argument("--target", default=Method().target)
     parser.add_argument("--passages", type=int, default=4)
     parser.add_argument("--prompts", nargs="+", default=["short", "reasoning"])
     args = parser.parse_args()
-    examples = load_questions(args.dataset, split=args.split, n=args.questions, passages=args.passages)
+    n, method = args.skip + args.questions, Method(target=args.target)
+    examples = load_questions(args.dataset, split=args.split, n=n, passages=args.passages)[args.skip :]
     model, parts = load_model(args.model, dtype=args.dtype), []
     for prompt in args.prompts:
-        parts.append(rows := measure_blame(model, examples, Style(prompt=prompt), Method()))
-        provenance = {**rows.attrs["provenance"], "split": args.split, "passages": args.passages}
+        parts.append(rows := measure_blame(model, examples, Style(prompt=prompt), method))
+        provenance = {
+            **rows.attrs["provenance"],
+            "split": args.split,
+            "skip": args.skip,
+            "passages": args.passages,
+        }
         write_rows(args.out / f"blame_{prompt}.parquet", rows, provenance)
     print(blame_table(pd.concat(parts)).to_string(index=False), f"Rows: {args.out}", sep="\n")
 

@@ -25,6 +25,7 @@ from rag_circuits.tracing.method import Method
 from rag_circuits.tracing.trace import trace
 
 IDS = random_ids(LONG)
+PLAIN = Method(target="response")
 each_family = pytest.mark.parametrize("family", FAMILIES)
 
 
@@ -35,7 +36,7 @@ def their_logits(hf, ids):
 
 def assert_right(hf, model):
     "The logits are the plain model's, and the credits add up to its target."
-    credit = trace(model, answered(IDS)).credit
+    credit = trace(model, answered(IDS), PLAIN).credit
     assert_close(model.network.logits(feed(Tape(model.network, LONG), IDS)), their_logits(hf, IDS), 2e-5)
     expected = pytest.approx(span_value(hf, IDS, range(LONG - 6, LONG)), rel=1e-4, abs=1e-4)
     assert credit.target == expected
@@ -103,7 +104,10 @@ def test_log_probabilities(family):
 @each_family
 @pytest.mark.parametrize("graph", ["flow", "direct"])
 def test_a_tape_of_inputs_traces_as_a_full_tape(family, graph):
-    model, method = pair(family)[1], Method(graph=graph, view="token", nodes=LONG, pass_back=True)
+    model, method = (
+        pair(family)[1],
+        Method(graph=graph, view="token", nodes=LONG, target="response", pass_back=True),
+    )
     full, lean = (
         trace(model, Response(answered(IDS), tape=record(model.network, IDS, keep=keep)), method)
         for keep in ("all", "inputs")
@@ -115,7 +119,7 @@ def test_a_tape_of_inputs_traces_as_a_full_tape(family, graph):
 @each_family
 def test_bfloat16_stays_near_float32(family):
     hf, model = pair(family)
-    rough, exact = (trace(m, answered(IDS)).credit for m in (load_model(hf, dtype="bfloat16"), model))
+    rough, exact = (trace(m, answered(IDS), PLAIN).credit for m in (load_model(hf, dtype="bfloat16"), model))
     assert_close(rough.tokens, exact.tokens, 0.15)
 
 
@@ -205,7 +209,7 @@ def test_a_model_that_does_not_fit_is_refused_in_one_line(misfit):
 def test_a_model_that_differs_only_on_long_prompts_is_refused_on_them():
     hf = other("granite", sliding_window=40)  # Granite has no window, and nothing tells us so
     model = load_model(hf)
-    short = trace(model, answered(IDS[:40])).credit
+    short = trace(model, answered(IDS[:40]), PLAIN).credit
     assert short.tokens.sum() == pytest.approx(span_value(hf, IDS[:40], range(34, 40)), abs=1e-4)
     with pytest.raises(ModelError, match="differs from its own"):
         trace(model, answered(IDS))

@@ -46,7 +46,11 @@ def case(family, basis):
     weights, transcoders = random_transcoders(model, **options) if options else (None, None)
 
     def traced(**settings):
-        method = Method(basis="transcoders" if options else "neurons", max_edges=None, **settings)
+        method = Method(
+            basis="transcoders" if options else "neurons",
+            max_edges=None,
+            **{"target": "response", **settings},
+        )
         return trace(model, answered(IDS), method, transcoders=transcoders)
 
     return Frozen(model.bridge, [IDS], weights=weights, reads=options and options["reads"]), traced
@@ -186,7 +190,7 @@ def test_an_example_traces_alone_as_in_a_padded_batch(family, side):
     padded, mask = ([0] * start + row + [0] * (pad - start) for row in (ids, [1] * 60))
     frozen = Frozen(model.bridge, [random_ids(75), padded], mask=[[1] * 75, mask])
     span, own = [start + t for t in range(54, 60)], slice(start, start + 60)
-    found = trace(model, answered(ids), Method(view="token", max_edges=None))
+    found = trace(model, answered(ids), Method(view="token", target="response", max_edges=None))
     theirs = frozen.credits(span, row=1)
     assert_close(found.credit.tokens, frozen.token_credits(span, row=1)[own])
     assert_close(dense(found.unpruned), sum(theirs["pattern", n] for n in frozen.layers)[own, own].tril(-1))

@@ -270,7 +270,7 @@ def test_a_prompt_of_two_tokens_and_transcoders_that_never_fire(kind, active):
 def test_every_graph_runs_in_bfloat16(kind, basis):
     model = load_model(pair("gemma2")[0], dtype="bfloat16")
     method, transcoders = (
-        Method(basis=basis, nodes=16, pass_back=True, **kind),
+        Method(basis=basis, nodes=16, target="response", pass_back=True, **kind),
         coders(model, basis, skip=True, jump=True),
     )
     found = trace(model, answered(random_ids(20)), method, transcoders=transcoders)
@@ -343,4 +343,6 @@ def test_a_real_model_conserves_its_target():
     model = load_model("HuggingFaceTB/SmolLM2-135M-Instruct", device="cpu", dtype="float32")
     prompt = build_prompt(model.tokenizer, EXAMPLE)
     expected = span_value(model.hf, list(prompt.ids), prompt.final)
-    assert trace(model, prompt).credit.tokens.sum() == pytest.approx(expected, rel=1e-4)
+    assert trace(model, prompt, Method(target="response")).credit.tokens.sum() == pytest.approx(
+        expected, rel=1e-4
+    )

@@ -101,7 +101,11 @@ def _explain_options(parser: ArgumentParser) -> None:
     add("--recipe", choices=["default", "paper", "released"], help="the last two need --transcoders")
     add("--graph", choices=["flow", "direct", "feature"], help="what an edge is; flow is the fastest")
     add("--view", choices=["layer", "token", "unit"], help="what a node is")
-    add("--target", choices=["response", "answer", "contrast", "next"], help="the logits to explain")
+    add(
+        "--target",
+        choices=["grounded", "response", "answer", "contrast", "next"],
+        help="the logits to explain",
+    )
     add("--pass-back", action="store_true", help="follow credit back through the generated reasoning")
     add("--transcoders", metavar="SOURCE", help="trace the features of this set in place of neurons")
 

@@ -82,6 +82,7 @@ _METRICS = {
     "max_pr": "top PageRank",
 }
 _TARGETS = {
+    "grounded": "the whole response, with most weight on the tokens that needed the passages",
     "response": "the whole response",
     "answer": "the final answer",
     "contrast": "the answer against the gold one",

@@ -17,7 +17,7 @@ _CHOICES = {
     "basis": ("neurons", "transcoders"),
     "graph": ("flow", "direct", "feature"),
     "view": ("layer", "token", "unit"),
-    "target": ("response", "answer", "contrast", "next"),
+    "target": ("grounded", "response", "answer", "contrast", "next"),
     "selection": ("effect", "influence"),
 }
 
@@ -29,7 +29,7 @@ class Method:
     basis: str = "neurons"
     graph: str = "flow"
     view: str = "layer"  # "unit" leaves a `feature` graph unmerged
-    target: str = "response"
+    target: str = "grounded"
     pass_back: bool = False  # hand the credit on a generated token to the logit that chose it
     share: float = 0.8  # pruning keeps this share of the weight, or of the influence in a `feature` graph
     max_edges: int | None = 2000  # and at most this many edges; None sets no cap
@@ -65,7 +65,7 @@ class Method:
 # %% ../../nbs/api/tracing/method.ipynb #1a3318b7
 _RECIPES = {
     "default": Method(),
-    "paper": Method(basis="transcoders", graph="direct"),
+    "paper": Method(basis="transcoders", graph="direct", target="response"),
     "released": Method(
         basis="transcoders",
         graph="feature",

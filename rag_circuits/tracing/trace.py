@@ -30,7 +30,7 @@ from .direct import DirectGraph
 from .feature import StrongestUnits, feature_graph, feature_graph_by_influence
 from .flow import FlowGraph
 from .method import Method
-from .targets import Target, make_target, next_target, span_target
+from .targets import Target, grounded_target, make_target, next_target, span_target
 from .transcoder_basis import transcoder_basis
 from .transcoders import TranscoderSet
 
@@ -163,6 +163,8 @@ def trace(
         tape = record(model.network, prompt.ids)
     if span is None and method.target in ("contrast", "next"):
         asked = next_target(tape) if method.target == "next" else _contrast(model, tape, prompt, gold)
+    elif span is None and method.target == "grounded":
+        asked = grounded_target(tape, prompt, _span(prompt, method, span))
     else:
         asked = span_target(tape, _span(prompt, method, span))
     target, passed = (
