@@ -60,7 +60,10 @@ GRAPHS = [
     *({"graph": "feature", "view": v} for v in ["layer", "token", "unit"]),
     {"graph": "feature", "selection": "influence", "drop_errors": True, "reverse": True},
 ]
-TARGETS = [*({"target": t} for t in ["response", "answer", "contrast", "next"]), {"pass_back": True}]
+TARGETS = [
+    *({"target": t} for t in ["grounded", "answer", "contrast", "next"]),
+    {"target": "response", "pass_back": True},
+]
 
 
 def name(settings):

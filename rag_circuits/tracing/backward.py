@@ -101,12 +101,11 @@ def backward(
         through_attention, attention_bias = _attention_back(
             block.attention, state, *tape.cache(layer), gradient, moved
         )
-        if watch:
-            found = LayerPass(layer, units, effects, through_units, moved, _dot(gradient, state.x_in))
-            for watcher in watch:
-                watcher(found)
+        for watcher in watch:
+            watcher(LayerPass(layer, units, effects, through_units, moved, _dot(gradient, state.x_in)))
         gradient += through_attention
         bias += attention_bias
+        del state, units, effects, through_units, through_attention, moved  # before the next layer's are made
     return Sources(_dot(gradient, tape.stream(0, start)), bias, error)
 
 # %% ../../nbs/api/tracing/backward.ipynb #0b7d7e49

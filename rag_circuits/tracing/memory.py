@@ -12,6 +12,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from ..models.architectures import PACK_BELOW
+from ..models.attention import strip_rows
 from ..models.forward import KEEP_ALL_BELOW
 
 # %% ../../nbs/api/tracing/memory.ipynb #e97f964f
@@ -28,11 +29,11 @@ def flow_memory(
     cache = 2 * getattr(config, "num_key_value_heads", heads) * head_dim
     state = 3 * width + heads * head_dim + 2 * neurons
     everything = (cache + state) * layers * tokens * size
-    strip = min(tokens, 64 if device == "cpu" else 1024)
+    strip = min(tokens, strip_rows(heads, tokens, device == "cpu"))
     return {
         "weights": weights * (2 if device == "cpu" and weights < PACK_BELOW else 1),
         "tape": everything if everything < KEEP_ALL_BELOW else (cache + width) * layers * tokens * size,
-        "one layer": tokens * ((2 * state + 3 * neurons) * size + 5 * width * 4)
+        "one layer": tokens * ((state + 3 * neurons) * size + 5 * width * 4)
         + 3 * heads * strip * tokens * size,
         "flow": 13 * tokens**2,
     }

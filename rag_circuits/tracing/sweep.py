@@ -111,6 +111,7 @@ def _round(
             if joined := sum(top >= layer for top in group.tops):
                 plant(group, gradient, layer)
                 gradient[:joined] += _through_attention(block.attention, state, strips, gradient[:joined])
+        del strips  # before the next layer's are made
     for group, gradient in zip(groups, gradients, strict=True):
         yield -1, None, group.rows, gradient
 
