@@ -1,6 +1,11 @@
 """Fixtures for every test: a cache to throw away, and a tiny chat model."""
 
+import signal
+
 import pytest
+
+# A shell's background job inherits an ignored SIGINT, and some tests press Ctrl-C.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session", autouse=True)

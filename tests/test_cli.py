@@ -277,7 +277,7 @@ def test_trained_transcoders_serve_the_papers_recipe(train, explain, tiny_chat, 
     [line] = read_lines()
     assert (status, err) == (0, []) and "of the variance" in out and "failed to reconstruct" in report()
     assert rc.Method(**line["method"]) == rc.Method.named("paper")
-    why = rc.explain(tiny_chat, **GOOD, transcoders="set")
+    why = rc.explain(tiny_chat, **GOOD, method=rc.Method(target="response"), transcoders="set")
     assert why.graph.info["basis"] == "transcoders" and why.graph.info["transcoders"] == line["transcoders"]
     assert why.passages[0].share == pytest.approx(line["passages"][0]["share"], abs=1e-4)
 

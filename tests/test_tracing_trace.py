@@ -143,7 +143,9 @@ def test_the_next_target_stops_at_enough_probability():
 def test_direct_is_the_sum_of_feature_edges_times_their_targets_effects(family, basis):
     model, prompt, effects = pair(family)[1], answered(random_ids(8), response=2), {}
     options = {"transcoders": coders(model, basis, skip=True, jump=True)}
-    method = Method(basis=basis, graph="feature", view="unit", nodes=1000, max_edges=10, share=0.1)
+    method = Method(
+        basis=basis, graph="feature", view="unit", target="response", nodes=1000, max_edges=10, share=0.1
+    )
 
     def watch(found):
         effects[found.layer] = found.effects.clone().numpy()

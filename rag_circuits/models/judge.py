@@ -63,6 +63,8 @@ def _says_more(answer: list[str], gold: list[str], question: list[str]) -> bool:
 
 def _says_less(answer: list[str], gold_text: str, question: list[str]) -> bool:
     gold, said, known = _words(gold_text), _stems(answer), _stems([*question, *_KINDS])
+    if said >= _stems(gold) or (said - _stems(gold)) & _HEDGES:
+        return False
     if not said - _stems(question) and not _stems(gold) <= known:
         return False
     if _MONTHS & set(gold) and any(word.isdigit() for word in gold):
