@@ -1,10 +1,14 @@
 """The offline judge, on invented answers."""
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from rag_circuits.models.judge import contains, is_correct
 
 EITHER = "Which is older, Hesby or Tarnwick?"
+_WORDS = ["Ines", "Marlow", "or", "the", "3", "May", "Club", ",", "(", "no", "北", ""]
+_TEXT = st.lists(st.sampled_from(_WORDS), max_size=4).map(" ".join)
 
 
 @pytest.mark.parametrize(
@@ -21,6 +25,12 @@ EITHER = "Which is older, Hesby or Tarnwick?"
         ("Marlow", "Ines Marlow", "Who wrote it?"),
         ("Hesby", "Hesby, Aulshire", "Where was she born?"),
         ("Dessel", "the Dessel River", ""),
+        ("HGW", "Hesby Glass Works", ""),
+        (
+            "Ines Marlow lived longer.",
+            "Ines Adelaide Marlow",
+            "Who lived longer, Ines Marlow or Orla Quenby?",
+        ),
         ("She was born in Hesby.", "Hesby", "Where was she born?"),
         ("Tarnwick is older than Hesby.", "Tarnwick", EITHER),
         ("No, they are not.", "no", ""),
@@ -46,6 +56,11 @@ def test_right(answer, gold, question):
         ("Orla Marlow", "Ines Marlow", "Who wrote it?"),
         ("University", "Hesby University", ""),
         ("not Hesby", "Hesby", ""),
+        (
+            "Orla Quenby outlived Ines Marlow.",
+            "Ines Adelaide Marlow",
+            "Who lived longer, Ines Marlow or Orla Quenby?",
+        ),
         ("Hesby or Tarnwick", "Tarnwick", EITHER),
         ("Hesby is older than Tarnwick.", "Tarnwick", EITHER),
         ("Yes, but no one knows", "no", ""),
@@ -56,10 +71,17 @@ def test_wrong(answer, gold, question):
 
 
 def test_an_alias_counts():
-    assert is_correct("NYC", ["New York City", "NYC"])
-    assert not is_correct("NYC", ["New York City"])
+    assert is_correct("Gotham", ["New York City", "Gotham"])
+    assert not is_correct("Gotham", ["New York City"])
 
 
 def test_containment_needs_whole_words():
     assert contains("It is in Hesby.", ["hesby"])
     assert not contains("Hesbyton", ["Hesby"])
+
+
+@settings(derandomize=True, max_examples=1000, deadline=None, database=None)
+@given(answer=_TEXT, gold=_TEXT, question=_TEXT)
+def test_any_text_gets_a_verdict_and_matches_itself(answer, gold, question):
+    assert is_correct(answer, [gold], question) in (True, False)
+    assert is_correct(answer, [answer], question) or not answer.strip()

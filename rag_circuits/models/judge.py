@@ -9,6 +9,7 @@ __all__ = ['JUDGE_VERSION', 'is_correct', 'contains']
 import re
 import unicodedata
 from collections.abc import Sequence
+from itertools import takewhile
 
 # %% ../../nbs/api/models/judge.ipynb #af612094
 JUDGE_VERSION = 1
@@ -32,7 +33,7 @@ _MONTHS = _set("january february march april may june july august september octo
 _HEDGES = _set("not or nor neither cannot unknown")
 _KINDS = _set(
     "inc ltd co company corporation group club fc football university college school city county state "
-    "province district river island islands band jr sr sir dr mr mrs king queen years people "
+    "province district river island islands band jr sr iii sir dr mr mrs king queen years people "
     "approximately about around"
 )
 
@@ -61,10 +62,31 @@ def _says_more(answer: list[str], gold: list[str], question: list[str]) -> bool:
     return True
 
 
+def _shortens_name(said: list[str], gold_text: str) -> bool:
+    "Whether the words are a name's last alone, or at least two of its words with its first or last."
+    gold = [word for word in _words(gold_text) if word not in _KINDS]
+    if (
+        not gold
+        or not all(word[0].isupper() or word[0] in "\"'" for word in gold_text.split())
+        or "," in gold_text
+    ):
+        return False
+    if len(said) < 2:
+        return said == gold[-1:] and len(gold_text.split()) == 2
+    return set(said) <= set(gold) and (said[-1] == gold[-1] or (said == gold[:2] and len(gold) > 3))
+
+
 def _says_less(answer: list[str], gold_text: str, question: list[str]) -> bool:
     gold, said, known = _words(gold_text), _stems(answer), _stems([*question, *_KINDS])
     if said >= _stems(gold) or (said - _stems(gold)) & _HEDGES:
         return False
+    if (
+        " ".join(lead := list(takewhile(gold.__contains__, answer))) in " ".join(question)
+        and "or" in question
+    ):
+        return len(lead) > 1 and _shortens_name(
+            lead, gold_text
+        )  # it opens with one of the question's options
     if not said - _stems(question) and not _stems(gold) <= known:
         return False
     if _MONTHS & set(gold) and any(word.isdigit() for word in gold):
@@ -73,14 +95,11 @@ def _says_less(answer: list[str], gold_text: str, question: list[str]) -> bool:
     needed = _stems(head) - known or _stems(head) - _KINDS
     if needed and needed <= said and not said - _stems(gold) - known:
         return True
-    if not said <= _stems(gold):
-        return False
     if gold[0][0].isdigit():
-        return answer[0] == gold[0] and not any(
-            word[0].isdigit() or word.endswith("illion") for word in head[1:]
-        )
-    name = all(word[0].isupper() or word[0] in "\"'" for word in gold_text.split()) and "," not in gold_text
-    return name and gold[-1] not in _KINDS and answer[-1] == gold[-1] and (len(answer) > 1 or len(gold) == 2)
+        bare = not any(word[0].isdigit() or word.endswith("illion") for word in head[1:])
+        return bare and answer[0] == gold[0] and said <= _stems(gold)
+    initials = len(gold) > 2 and answer == ["".join(word[0] for word in gold)]
+    return initials or _shortens_name([word for word in answer if word not in _KINDS], gold_text)
 
 # %% ../../nbs/api/models/judge.ipynb #461bb840
 def is_correct(answer: str, golds: Sequence[str], question: str = "") -> bool:
