@@ -50,11 +50,7 @@ lint: $(STAMP) ## check style, format and the layers of imports
 types: $(STAMP) ## check the library's types
 	$(BIN)/mypy
 
-check-outputs: $(STAMP) ## run the pages that show results and store their outputs; NOTEBOOKS=... for others
-	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python scripts/store_outputs.py $(NOTEBOOKS)
-	$(BIN)/nbdev-clean
-
-export: $(STAMP) ## check that rag_circuits/ equals a fresh export
+check-export: $(STAMP) ## check that rag_circuits/ equals a fresh export
 	$(BIN)/python scripts/check_export.py
 
 pytest: $(STAMP) ## run tests/

@@ -5,9 +5,8 @@
 # %% auto #0
 __all__ = ['Candidates']
 
-# %% ../../nbs/api/tracing/candidates.ipynb #0dcaabc7
+# %% ../../nbs/api/tracing/candidates.ipynb #3ce02034
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
