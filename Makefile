@@ -32,7 +32,7 @@ docs: $(STAMP) ## render the site to _site
 	scripts/quarto render
 
 outputs: $(STAMP) ## run the pages that show results and store their outputs; NOTEBOOKS=... for others
-	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python scripts/store_outputs.py $(NOTEBOOKS)
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python scripts/run_notebooks.py --store $(NOTEBOOKS)
 	$(BIN)/nbdev-clean
 
 export: $(STAMP) ## format and clean the notebooks, and export them to rag_circuits/
@@ -57,8 +57,8 @@ pytest: $(STAMP) ## run tests/
 	$(SCRATCH) && $(BIN)/pytest -q
 
 notebooks: $(STAMP) ## run the library's notebooks, the guides and the tour, one at a time
-	$(SCRATCH) && PATH="$(CURDIR)/$(BIN):$$PATH" TQDM_DISABLE=1 \
-		$(BIN)/nbdev-test --n-workers 0 --skip-folder-re '^([_.]|experiments$$|paper$$)'
+	$(SCRATCH) && PATH="$(CURDIR)/$(BIN):$$PATH" \
+		$(BIN)/python scripts/run_notebooks.py nbs/api nbs/guides nbs/index.ipynb
 
 smoke: $(STAMP) ## run the experiments and the paper under the smoke profile
 	$(SCRATCH) && $(BIN)/rag-circuits reproduce --profile smoke --out "$$scratch/out"

@@ -79,6 +79,7 @@ def compare(ours: Graph, theirs: dict) -> dict[str, float]:
 @torch.no_grad()
 def main() -> None:
     parser = harness.parser(__doc__, "HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.set_defaults(dtype="float32")  # on a processor the peer is very slow in bfloat16
     parser.add_argument("--transcoders")
     parser.add_argument("--tokens", type=int, default=256)
     parser.add_argument("--nodes", type=int, default=1024)

@@ -1,0 +1,63 @@
+"""Run notebooks, and fail if any does. With --store, keep their outputs, which is what the site shows.
+
+They share one kernel, since importing the model libraries is most of a notebook's time. It is emptied
+before each, which frees the last one's model; nbdev-test would keep them all in memory.
+"""
+
+import argparse
+import os
+import sys
+from pathlib import Path
+
+import nbformat
+from jupyter_client import KernelManager
+from nbclient import NotebookClient
+from nbclient.exceptions import CellExecutionError
+
+RESET = "%reset -f\n__import__('gc').collect();"
+
+
+def run(path: Path, kernel: KernelManager, store: bool) -> bool:
+    notebook = nbformat.read(path, as_version=4)
+    notebook.cells.insert(0, nbformat.v4.new_code_cell(RESET))
+    try:
+        NotebookClient(
+            notebook, km=kernel, timeout=1800, record_timing=False, coalesce_streams=True
+        ).execute()
+    except CellExecutionError as error:
+        print(error, file=sys.stderr)
+        return False
+    if store:
+        del notebook.cells[0]
+        for cell in notebook.cells:
+            if cell.cell_type == "code":  # warnings and progress bars are not kept
+                cell.outputs = [output for output in cell.outputs if output.get("name") != "stderr"]
+        notebook.metadata.pop("widgets", None)
+        nbformat.write(notebook, path)
+    return True
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("paths", type=Path, nargs="+", help="notebooks, or folders of them")
+    parser.add_argument("--store", action="store_true")
+    args = parser.parse_args()
+    found = [path for given in args.paths for path in (sorted(given.rglob("*.ipynb")) or [given])]
+    paths = [path for path in found if ".ipynb_checkpoints" not in path.parts]
+    os.environ |= {"TQDM_DISABLE": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+    kernel, failed = KernelManager(), []
+    kernel.kernel_spec.argv[:] = [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
+    kernel.start_kernel(extra_arguments=["--IPKernelApp.log_level=CRITICAL"])
+    try:
+        for path in paths:
+            print(path, flush=True)
+            failed += [] if run(path, kernel, args.store) else [path]
+    finally:
+        kernel.shutdown_kernel(now=True)
+    print(*(f"FAILED {path}" for path in failed), sep="\n")
+    print(f"notebooks: {len(paths) - len(failed)} passed, {len(failed)} failed")
+    return int(bool(failed))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
