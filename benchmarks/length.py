@@ -56,7 +56,7 @@ def measure(model: Model, prompt: Prompt) -> dict[str, float]:
 
 def main() -> None:
     parser = harness.parser(__doc__, DEFAULT_MODEL)
-    parser.add_argument("--tokens", type=int, nargs="+", default=[500, 1000, 2000, 3000, 4500, 6000])
+    parser.add_argument("--tokens", type=int, nargs="+", default=[500, 1500, 3000, 6000])
     parser.add_argument("--random-8b", action="store_true")
     args = parser.parse_args()
     model = random_8b() if args.random_8b else load_model(args.model, dtype=args.dtype)
