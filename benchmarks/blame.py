@@ -20,7 +20,7 @@ def main() -> None:
     parser.add_argument("--dataset", default="hotpotqa")
     parser.add_argument("--split", default="test")
     parser.add_argument("--questions", type=int, default=100)
-    parser.add_argument("--skip", type=int, default=100, help="the first helped to design the default target")
+    parser.add_argument("--skip", type=int, default=204, help="the first helped to design the method")
     parser.add_argument("--target", default=Method().target)
     parser.add_argument("--passages", type=int, default=4)
     parser.add_argument("--prompts", nargs="+", default=["short", "reasoning"])

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['CreditedPassage', 'Explanation', 'as_card', 'assemble', 'explain']
 
-# %% ../../nbs/api/api/explanation.ipynb #3eacbf0b
+# %% ../../nbs/api/api/explanation.ipynb #eaa7d2c2
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from .settings import choose_method
+from ..core.control import Control
 from ..core.credit import Credit
 from ..core.example import Example, Passage, Turn
 from ..core.graph import Graph
@@ -99,7 +100,7 @@ def assemble(example: Example, response: Response, credit: Credit, graph: Graph)
         credit=credit,
     )
 
-# %% ../../nbs/api/api/explanation.ipynb #c5b7f6b2
+# %% ../../nbs/api/api/explanation.ipynb #1f61b8de
 def explain(
     model: Model | str | Path | torch.nn.Module,  # from `load_model`, or anything that it takes
     question: str,
@@ -110,13 +111,17 @@ def explain(
     system: str | None = None,  # replaces our instructions and worked example
     history: Sequence[Turn | Mapping[str, str]] = (),  # earlier turns; a dict has `role` and `content`
     prompt: str = "short",  # or "reasoning"
+    control: Control | None = None,  # answer, and trace, under attention control
     method: Method | str | None = None,  # or a recipe's name
     transcoders: TranscoderSet | str | Path | None = None,  # a set or its source, to trace on that basis
 ) -> Explanation:
     "Answer a question from its passages, or take a logged answer, and trace where the answer came from."
     given = {"question": question, "passages": passages, "answer": answer, "system": system}
     example = as_example(given | {"gold": _as_logged(gold), "history": _as_logged(history)}, "1")
-    style, method = Style(prompt=prompt), choose_method(method, transcoders=transcoders is not None)
+    style, method = (
+        Style(prompt=prompt, control=control),
+        choose_method(method, transcoders=transcoders is not None),
+    )
     model = model if isinstance(model, Model) else load_model(model)
     if transcoders is not None and not isinstance(transcoders, TranscoderSet):
         transcoders = load_transcoders(transcoders, model)

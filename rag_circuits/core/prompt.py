@@ -5,11 +5,13 @@
 # %% auto #0
 __all__ = ['Region', 'Prompt']
 
-# %% ../../nbs/api/core/prompt.ipynb #460b0a6d
+# %% ../../nbs/api/core/prompt.ipynb #e353a9d5
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import StrEnum
 from typing import Any, Self
+
+from .control import Control
 
 # %% ../../nbs/api/core/prompt.ipynb #0454861c
 class Region(StrEnum):
@@ -22,7 +24,7 @@ class Region(StrEnum):
     PASSAGE = "passage"
     ANSWER = "answer"  # the response: any reasoning, and the final answer
 
-# %% ../../nbs/api/core/prompt.ipynb #b338d40d
+# %% ../../nbs/api/core/prompt.ipynb #a6cbaec5
 @dataclass(frozen=True)
 class Prompt:
     "Token ids with a region for each. Once answered, it holds the response too."
@@ -33,6 +35,7 @@ class Prompt:
     passage: tuple[int, ...]  # each token's passage, counted from 0; -1 outside the passages
     n_passages: int = 0
     final: tuple[int, ...] = ()  # positions of the final answer, a part of the response
+    control: Control | None = None  # the attention control that it is read under
 
     def __post_init__(self) -> None:
         if not len(self.ids) == len(self.pieces) == len(self.regions) == len(self.passage):
@@ -46,10 +49,25 @@ class Prompt:
         "What the model reads."
         return "".join(self.pieces)
 
+    @property
+    def quoted(self) -> bool:
+        "Whether the response is, or will be, written after an opening quotation mark of ours."
+        start = min([*self.positions(Region.ANSWER), len(self)])
+        return start > 0 and self.regions[start - 1] == Region.TEMPLATE and self.pieces[start - 1][-1:] == '"'
+
+    @property
+    def tail(self) -> int:
+        "Where the question starts. Without one, the last position before the response."
+        return min([*self.positions(Region.QUESTION), min([*self.positions(Region.ANSWER), len(self)]) - 1])
+
     def positions(self, region: Region, passage: int | None = None) -> list[int]:
         "Where the tokens of a region are, or those of one passage."
         found = [t for t, r in enumerate(self.regions) if r == region]
         return found if passage is None else [t for t in found if self.passage[t] == passage]
+
+    def text_of(self, region: Region) -> str:
+        "A region's text, with a space in place of each token of another region."
+        return "".join(p if r == region else " " for p, r in zip(self.pieces, self.regions, strict=True))
 
     def extend(self, ids: Sequence[int], pieces: Sequence[str], region: Region) -> Self:
         "This prompt followed by more tokens."
@@ -61,8 +79,16 @@ class Prompt:
             passage=self.passage + (-1,) * len(ids),
         )
 
+    def select(self, kept: Sequence[int]) -> Self:
+        "The prompt made of the tokens at these positions."
+        names, place = ("ids", "pieces", "regions", "passage"), {t: i for i, t in enumerate(kept)}
+        parts: dict[str, Any] = {name: tuple(getattr(self, name)[t] for t in kept) for name in names}
+        return replace(self, **parts, final=tuple(place[t] for t in self.final if t in place))
+
     @classmethod
     def from_dict(cls, fields: dict[str, Any]) -> Self:
         "The inverse of `dataclasses.asdict`, after a trip through JSON."
         tuples: dict[str, Any] = {name: tuple(fields[name]) for name in ("ids", "pieces", "passage", "final")}
-        return cls(regions=tuple(map(Region, fields["regions"])), n_passages=fields["n_passages"], **tuples)
+        control = Control(**fields["control"]) if fields.get("control") else None
+        regions = tuple(map(Region, fields["regions"]))
+        return cls(regions=regions, n_passages=fields["n_passages"], control=control, **tuples)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['removal_drops']
 
-# %% ../../nbs/api/diagnosis/removal.ipynb #5e003311
+# %% ../../nbs/api/diagnosis/removal.ipynb #124a03b2
 from dataclasses import replace
 
 import torch
@@ -15,8 +15,9 @@ from ..core.prompt import Prompt, Region
 from ..models.forward import Tape, feed
 from ..models.loading import Model
 from ..models.prompts import Style, build_prompt
+from ..models.rescaling import first_reader
 
-# %% ../../nbs/api/diagnosis/removal.ipynb #885c0878
+# %% ../../nbs/api/diagnosis/removal.ipynb #b18bdcac
 def _score(tape: Tape, ids: list[int], scored: list[int]) -> float:
     "The log-probability of the tokens at `scored`, which count back from the end."
     same = next((t for t, (a, b) in enumerate(zip(tape.ids, ids, strict=False)) if a != b), len(tape.ids))
@@ -34,10 +35,10 @@ def removal_drops(
     response = list(answered.ids[len(build_prompt(model.tokenizer, asked, style)) :])
     scored = [t - len(answered) for t in answered.positions(Region.ANSWER)]
     scratch = Tape(model.network, len(answered)) if tape is None else tape.cache_copy()
-    whole, drops = _score(scratch, list(answered.ids), scored), []
+    whole, drops = _score(scratch.follow(answered), list(answered.ids), scored), []
     for j in reversed(range(len(asked.passages))):
         without = replace(asked, passages=asked.passages[:j] + asked.passages[j + 1 :])
-        drops.append(
-            whole - _score(scratch, [*build_prompt(model.tokenizer, without, style).ids, *response], scored)
-        )
+        shorter = build_prompt(model.tokenizer, without, style)
+        del scratch.ids[min(first_reader(scratch.rules), first_reader(scratch.follow(shorter).rules)) :]
+        drops.append(whole - _score(scratch, [*shorter.ids, *response], scored))
     return drops[::-1]

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['by_key_head', 'strip_rows', 'pattern_strips', 'attend']
 
-# %% ../../nbs/api/models/attention.ipynb #5b23dc21
+# %% ../../nbs/api/models/attention.ipynb #4ab96cab
 from collections.abc import Iterator
 
 import torch
@@ -13,8 +13,9 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from .network import Attention
+from .rescaling import Rules, log_factors
 
-# %% ../../nbs/api/models/attention.ipynb #f20d6a27
+# %% ../../nbs/api/models/attention.ipynb #d558044b
 def by_key_head(x: Tensor, key_heads: int) -> Tensor:
     "From `(rows, heads, width)` to `(key heads, heads in a group x rows, width)`."
     return x.transpose(0, 1).reshape(key_heads, -1, x.shape[-1])
@@ -26,7 +27,7 @@ def strip_rows(heads: int, length: int, on_cpu: bool) -> int:
 
 
 def pattern_strips(
-    attention: Attention, q: Tensor, k: Tensor, *, strip: int | None = None
+    attention: Attention, q: Tensor, k: Tensor, *, rules: Rules = (), strip: int | None = None
 ) -> Iterator[tuple[slice, slice, Tensor]]:
     "Yield rows of `q`, the positions that they see, and their pattern, laid out as `by_key_head` does."
     start, strip = k.shape[1] - len(q), strip or strip_rows(q.shape[1], k.shape[1], q.is_cpu)
@@ -44,16 +45,25 @@ def pattern_strips(
             grid.masked_fill_(
                 torch.arange(seen.start, last, device=q.device) <= own[:, None] - attention.window, -torch.inf
             )
-        yield rows, seen, scores.softmax(-1)
+        if (logs := log_factors(rules, range(first, last), range(seen.start, last))) is None:
+            yield rows, seen, scores.softmax(-1)
+        elif rules[0].renormalise:
+            yield rows, seen, grid.add_(logs).softmax(-1).view_as(scores)
+        else:
+            yield rows, seen, grid.softmax(-1).mul_(logs.exp_()).view_as(scores)
 
-# %% ../../nbs/api/models/attention.ipynb #26ad97c4
-def attend(attention: Attention, q: Tensor, k: Tensor, v: Tensor, *, decoding: bool = False) -> Tensor:
+# %% ../../nbs/api/models/attention.ipynb #7fc78db6
+def attend(
+    attention: Attention, q: Tensor, k: Tensor, v: Tensor, *, rules: Rules = (), decoding: bool = False
+) -> Tensor:
     "The heads' outputs for the rows of `q`, as `(rows, heads x head_dim)`."
-    rows, window = len(q), attention.window or k.shape[1]
-    if decoding and rows == 1 and attention.softcap is None:
+    rows, length, window = len(q), k.shape[1], attention.window or k.shape[1]
+    if decoding and rows == 1 and attention.softcap is None and all(rule.renormalise for rule in rules):
+        logs = log_factors(rules, range(length - 1, length), range(max(length - window, 0), length))
+        mask = None if logs is None else logs.to(q.dtype)
         stacked, k, v = q.view(1, len(k), -1, q.shape[-1]), k[None, :, -window:], v[None, :, -window:]
-        return F.scaled_dot_product_attention(stacked, k, v, scale=attention.scale).reshape(1, -1)
+        return F.scaled_dot_product_attention(stacked, k, v, mask, scale=attention.scale).reshape(1, -1)
     z = torch.empty_like(q)
-    for strip, seen, pattern in pattern_strips(attention, q, k):
+    for strip, seen, pattern in pattern_strips(attention, q, k, rules=rules):
         z[strip] = torch.bmm(pattern, v[:, seen]).view(q.shape[1], -1, q.shape[2]).transpose(0, 1)
     return z.view(rows, -1)

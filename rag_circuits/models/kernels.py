@@ -27,17 +27,21 @@ def fastest_dtype(device: torch.device) -> torch.dtype:
         )
     return torch.bfloat16 if native else torch.float32
 
-# %% ../../nbs/api/models/kernels.ipynb #11a0f25b
+# %% ../../nbs/api/models/kernels.ipynb #64876331
 @cache
 def _has_onednn() -> bool:
     x86 = platform.machine().lower() in ("x86_64", "amd64")
     return x86 and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 
 
+@cache
+def _most_rows() -> float:
+    return torch.inf if torch.cpu._is_avx512_supported() else 128
+
+
 def _use_onednn(x: Tensor) -> bool:
-    return (
-        x.is_cpu and x.numel() > 0 and x.dtype in (torch.float32, fastest_dtype(x.device)) and _has_onednn()
-    )
+    usable = x.is_cpu and x.dtype in (torch.float32, fastest_dtype(x.device)) and _has_onednn()
+    return usable and 0 < x.shape[:-1].numel() <= _most_rows() and x.numel() > 0
 
 
 def _onednn(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -58,7 +62,7 @@ def matmul_each(left: Tensor, right: Tensor) -> Iterable[Tensor]:
         else torch.bmm(left, right)
     )
 
-# %% ../../nbs/api/models/kernels.ipynb #e3da2447
+# %% ../../nbs/api/models/kernels.ipynb #85d73c57
 @dataclass(frozen=True, eq=False)
 class Linear:
     "An affine map, and its transpose."
@@ -78,6 +82,6 @@ class Linear:
 
     def pack(self) -> Self:
         "The same map with a packed copy of its weight, where that helps."
-        if not _use_onednn(self.weight):
+        if not _use_onednn(self.weight[:1]):
             return self
         return replace(self, packed=torch.ops.mkldnn._reorder_linear_weight(self.weight.contiguous(), 64))

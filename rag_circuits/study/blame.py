@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['measure_blame', 'blame_table']
 
-# %% ../../nbs/api/study/blame.ipynb #c4bab45e
+# %% ../../nbs/api/study/blame.ipynb #a72e1274
 import re
 from collections.abc import Sequence
 from dataclasses import asdict, replace
@@ -18,8 +18,7 @@ import torch
 from ..core.example import Example
 from ..core.prompt import Prompt, Region
 from ..diagnosis.removal import removal_drops
-from ..models.attention import pattern_strips
-from ..models.forward import Tape, record
+from ..models.forward import Tape, record_prompt
 from ..models.generation import Response
 from ..models.loading import Model
 from ..models.prompts import Style
@@ -28,7 +27,7 @@ from .cache import cached_traces
 from .measure import measure
 from ..tracing.method import Method
 
-# %% ../../nbs/api/study/blame.ipynb #fcebcc63
+# %% ../../nbs/api/study/blame.ipynb #9e250a7d
 def _overlap(example: Example, response: Response) -> list[int]:
     said = set(re.findall(r"\w+", response.text.casefold()))
     return [len(said & set(re.findall(r"\w+", f"{p.title} {p.text}".casefold()))) for p in example.passages]
@@ -37,10 +36,9 @@ def _overlap(example: Example, response: Response) -> list[int]:
 def _attention(tape: Tape, prompt: Prompt) -> list[float]:
     choosing = torch.tensor(prompt.positions(Region.ANSWER)) - 1
     start, paid = int(choosing[0]), torch.zeros(len(prompt) - int(choosing[0]), len(prompt))
-    for layer, block in enumerate(tape.network.blocks):
-        q = tape.state(layer, start).q
-        for rows, seen, pattern in pattern_strips(block.attention, q, tape.cache(layer)[0]):
-            paid[rows, seen] += pattern.float().view(q.shape[1], -1, pattern.shape[-1]).sum(0).cpu()
+    for layer in range(len(tape.network.blocks)):
+        for rows, seen, pattern in tape.patterns(layer, start):
+            paid[rows, seen] += pattern.float().sum(0).cpu()
     by_token = paid[choosing - start].sum(0)
     return [float(by_token[prompt.positions(Region.PASSAGE, j)].sum()) for j in range(prompt.n_passages)]
 
@@ -49,7 +47,7 @@ def measure_blame(model: Model, examples: Sequence[Example], style: Style, metho
     "For each answer and passage: its share, its two rivals, and the drop in log-probability without it."
 
     def measurement(example: Example, response: Response) -> list[dict[str, Any]]:
-        tape = response.tape or record(model.network, response.prompt.ids)
+        tape = record_prompt(model.network, response.prompt, response.tape)
         [traced] = cached_traces(model, replace(response, tape=tape), [method])
         row = {
             "prompt": style.prompt,

@@ -5,19 +5,20 @@
 # %% auto #0
 __all__ = ['answer_key', 'responses', 'cached_traces']
 
-# %% ../../nbs/api/study/cache.ipynb #f1b57658
+# %% ../../nbs/api/study/cache.ipynb #7f7e4c38
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
 
 import numpy as np
 
+from ..core.control import Control
 from ..core.credit import Credit
 from ..core.errors import InputError
 from ..core.example import Example
 from ..core.graph_files import load_graph, save_graph
 from ..core.prompt import Prompt
-from ..models.forward import record
-from ..models.generation import Response, respond
+from ..models.forward import record_prompt
+from ..models.generation import Response, Tracing, respond
 from ..models.loading import Model
 from ..models.prompts import PROMPT_VERSION, Style
 from ..runs.store import Store, make_key
@@ -25,7 +26,7 @@ from ..tracing.method import TRACE_VERSION, Method
 from ..tracing.trace import Trace, finish_graph, trace
 from ..tracing.transcoders import TranscoderSet
 
-# %% ../../nbs/api/study/cache.ipynb #5e2198f7
+# %% ../../nbs/api/study/cache.ipynb #e2912890
 def answer_key(model: Model, example: Example, style: Style) -> str:
     "The key of a model's response to an example."
     passages = [(passage.title, passage.text) for passage in example.passages]
@@ -40,25 +41,30 @@ def answer_key(model: Model, example: Example, style: Style) -> str:
 
 
 def responses(
-    model: Model, examples: Sequence[Example], style: Style, *, for_tracing: bool = False
+    model: Model,
+    examples: Sequence[Example],
+    style: Style,
+    *,
+    for_tracing: Tracing = False,
+    controls: Sequence[Control | None] | None = None,
 ) -> Iterator[tuple[int, Response | InputError]]:
     "As `respond`, but it generates only what the cache lacks, and saves what it generates."
     store, missing = Store("answers"), []
-    keys = [answer_key(model, example, style) for example in examples]
+    own = [style.control] * len(examples) if controls is None else controls
+    keys = [answer_key(model, e, replace(style, control=c)) for e, c in zip(examples, own, strict=True)]
     for number, key in enumerate(keys):
         if (saved := store.get(key)) is None:
             missing.append(number)
         else:
             yield number, Response(Prompt.from_dict(saved["prompt"]), saved["forced"], saved["cut_off"])
-    for i, response in respond(
-        model, [examples[number] for number in missing], style, for_tracing=for_tracing
-    ):
+    asked, own = [examples[number] for number in missing], [own[number] for number in missing]
+    for i, response in respond(model, asked, style, for_tracing=for_tracing, controls=own):
         if isinstance(response, Response):
             flags = {"forced": response.forced, "cut_off": response.cut_off}
             store.put(keys[missing[i]], {"prompt": asdict(response.prompt), **flags})
         yield missing[i], response
 
-# %% ../../nbs/api/study/cache.ipynb #8d34d4d5
+# %% ../../nbs/api/study/cache.ipynb #bf616c3d
 def _load(store: Store, key: str, method: Method) -> Trace | None:
     if (saved := store.get(key)) is None or not (path := store.path(key, ".safetensors")).exists():
         return None
@@ -95,8 +101,10 @@ def cached_traces(
             model=model.identity, prompt=response.prompt, method=settings, version=TRACE_VERSION, **parts
         )
         if (traced := _load(store, key, method)) is None:
-            if response.tape is None and not method.cut_passages:
-                response = replace(response, tape=record(model.network, response.prompt.ids))
+            if not method.cut_passages:
+                response = replace(
+                    response, tape=record_prompt(model.network, response.prompt, response.tape)
+                )
             traced = trace(model, response, method, transcoders=coders, gold=gold)
             if method.graph != "feature":
                 _save(store, key, traced)

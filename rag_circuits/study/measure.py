@@ -5,19 +5,20 @@
 # %% auto #0
 __all__ = ['Measurement', 'measure']
 
-# %% ../../nbs/api/study/measure.ipynb #114000b8
+# %% ../../nbs/api/study/measure.ipynb #16b9349c
 import hashlib
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import pandas as pd
 
-from ..core.errors import RagCircuitsError
+from ..core.control import Control
+from ..core.errors import InputError, RagCircuitsError
 from ..core.example import Example
 from ..core.prompt import Region
-from ..models.generation import Response
+from ..models.generation import Response, Tracing
 from ..models.judge import JUDGE_VERSION, contains, is_correct
 from ..models.loading import Model
 from ..models.prompts import PROMPT_VERSION, Style
@@ -26,7 +27,7 @@ from ..runs.store import Store, make_key
 from .cache import answer_key, responses
 from ..tracing.method import TRACE_VERSION
 
-# %% ../../nbs/api/study/measure.ipynb #e0e67e5e
+# %% ../../nbs/api/study/measure.ipynb #b7993dab
 Measurement = Callable[[Example, Response], list[dict[str, Any]]]  # one or more rows for an answer
 
 
@@ -41,6 +42,7 @@ def _describe(model: Model, example: Example, response: Response) -> dict[str, A
         "contains_gold": contains(response.answer, example.golds) if graded else None,
         "answer_hash": hashlib.sha256(response.text.encode()).hexdigest()[:16],
         "prompt_tokens": written[0],
+        "question_tokens": len(response.prompt.positions(Region.QUESTION)),
         "answer_tokens": len(written),  # the whole response
         "final_tokens": len(response.prompt.final),
         "forced": response.forced,
@@ -48,16 +50,25 @@ def _describe(model: Model, example: Example, response: Response) -> dict[str, A
     }
 
 
-def _frame(model: Model, style: Style, done: list[tuple[Example, dict[str, Any]]]) -> pd.DataFrame:
+_Asked = tuple[Example, Control | None]
+
+
+def _answered(
+    model: Model, style: Style, asked: Sequence[_Asked], keep: Tracing = False
+) -> Iterator[tuple[int, Response | InputError]]:
+    return responses(model, [e for e, _ in asked], style, for_tracing=keep, controls=[c for _, c in asked])
+
+
+def _frame(model: Model, style: Style, done: list[tuple[_Asked, dict[str, Any]]]) -> pd.DataFrame:
     about = {
-        i: _describe(model, done[i][0], response)
-        for i, response in responses(model, [example for example, _ in done], style)
+        i: _describe(model, done[i][0][0], response)
+        for i, response in _answered(model, style, [asked for asked, _ in done])
         if isinstance(response, Response)
     }
     rows = pd.DataFrame([{**about[i], **row} for i, (_, record) in enumerate(done) for row in record["rows"]])
     return rows.astype({"correct": "boolean", "contains_gold": "boolean"})
 
-# %% ../../nbs/api/study/measure.ipynb #b07dd770
+# %% ../../nbs/api/study/measure.ipynb #a362ef97
 def measure(
     name: str,
     measurement: Measurement,
@@ -65,40 +76,39 @@ def measure(
     examples: Sequence[Example],
     style: Style,
     settings: Mapping[str, Any],  # everything else that the measurement depends on, as JSON
+    *,
+    controls: Sequence[Control | None] | None = None,  # one for each example, in place of the style's
+    keep: Tracing = True,  # what a new response keeps of its forward pass
 ) -> pd.DataFrame:
     'Answer and measure each example. The rows carry their provenance in `attrs["provenance"]`.'
 
-    def work(missing: list[Example]) -> Iterator[tuple[Example, dict[str, Any] | Exception]]:
-        for i, response in responses(model, missing, style, for_tracing=True):
+    def work(missing: list[_Asked]) -> Iterator[tuple[_Asked, dict[str, Any] | Exception]]:
+        for i, response in _answered(model, style, missing, keep):
             outcome: dict[str, Any] | Exception
             try:
                 if isinstance(response, Exception):
                     raise response
-                outcome = {"rows": measurement(missing[i], response)}
+                outcome = {"rows": measurement(missing[i][0], response)}
             except Exception as error:
                 outcome = error
             yield missing[i], outcome
 
-    def key(example: Example) -> str:
-        return make_key(
-            answer=answer_key(model, example, style),
-            settings=settings,
-            gold=example.gold,
-            version=TRACE_VERSION,
-        )
+    def key(item: _Asked) -> str:
+        answer = answer_key(model, item[0], replace(style, control=item[1]))
+        return make_key(answer=answer, settings=settings, gold=item[0].gold, version=TRACE_VERSION)
 
-    results = list(
-        zip(examples, run_map(examples, work, store=Store(name), key=key, label=name), strict=True)
-    )
-    failed = {example.id: result.message for example, result in results if isinstance(result, Failure)}
+    asked = list(zip(examples, controls or [style.control] * len(examples), strict=True))
+    results = list(zip(asked, run_map(asked, work, store=Store(name), key=key, label=name), strict=True))
+    failed = {item[0].id: result.message for item, result in results if isinstance(result, Failure)}
     if failed:
         first = next(iter(failed.values()))
-        summary = f"{name}: {len(failed)} of {len(results)} questions failed, first with: {first}"
-        if len(failed) == len(results):
+        questions = len({example.id for example in examples})
+        summary = f"{name}: {len(failed)} of {questions} questions failed, first with: {first}"
+        if all(isinstance(result, Failure) for _, result in results):
             raise RagCircuitsError(summary)
         warnings.warn(summary, stacklevel=2)
     rows = _frame(
-        model, style, [(example, result) for example, result in results if not isinstance(result, Failure)]
+        model, style, [(item, result) for item, result in results if not isinstance(result, Failure)]
     )
     versions = {"prompt": PROMPT_VERSION, "trace": TRACE_VERSION, "judge": JUDGE_VERSION}
     rows.attrs["provenance"] = {

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['LayerPass', 'Sources', 'backward', 'pass_back']
 
-# %% ../../nbs/api/tracing/backward.ipynb #9e603af1
+# %% ../../nbs/api/tracing/backward.ipynb #3cdce0c7
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
@@ -14,21 +14,21 @@ from torch import Tensor
 
 from ..models.attention import by_key_head, pattern_strips
 from ..models.forward import LayerState, Tape
-from ..models.network import Attention
 from .bases import Basis, Units, bias_credit
 from .targets import Target
 
-# %% ../../nbs/api/tracing/backward.ipynb #0a7af0a0
+# %% ../../nbs/api/tracing/backward.ipynb #b0131215
 def _attention_back(
-    attention: Attention, state: LayerState, k: Tensor, v: Tensor, gradient: Tensor, flow: Tensor | None
+    tape: Tape, layer: int, state: LayerState, gradient: Tensor, flow: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     "The gradient that attention adds to the stream before it, and its biases' credit. Fills in `flow`."
+    attention, (k, v) = tape.network.blocks[layer].attention, tape.cache(layer)
     bias = bias_credit(gradient, attention.post_norm.bias if attention.post_norm else None)
     if attention.post_norm and state.attention_post_scale is not None:
         gradient = attention.post_norm.back(gradient, state.attention_post_scale)
     to_heads = attention.o.back(gradient).view(state.q.shape)
     to_values = torch.zeros(v.shape, device=v.device)
-    for rows, seen, pattern in pattern_strips(attention, state.q, k):
+    for rows, seen, pattern in pattern_strips(attention, state.q, k, rules=tape.rules[layer]):
         strip = by_key_head(to_heads[rows], len(k))
         to_values[:, seen] += torch.bmm(pattern.mT, strip)
         if flow is not None:
@@ -69,7 +69,7 @@ class Sources:
 def _dot(a: Tensor, b: Tensor) -> Tensor:
     return (a * b).sum(-1)
 
-# %% ../../nbs/api/tracing/backward.ipynb #f82c56ba
+# %% ../../nbs/api/tracing/backward.ipynb #e1ae5890
 @torch.no_grad()
 def backward(
     tape: Tape,
@@ -98,9 +98,7 @@ def backward(
             gradient += bypass
         gradient += through_units
         moved = gradient.new_zeros(length, len(tape.ids)) if flow else None
-        through_attention, attention_bias = _attention_back(
-            block.attention, state, *tape.cache(layer), gradient, moved
-        )
+        through_attention, attention_bias = _attention_back(tape, layer, state, gradient, moved)
         for watcher in watch:
             watcher(LayerPass(layer, units, effects, through_units, moved, _dot(gradient, state.x_in)))
         gradient += through_attention

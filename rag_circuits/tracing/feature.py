@@ -21,22 +21,26 @@ from .bases import Basis
 from .sweep import Seeds, against, sweep
 from .targets import Target
 
-# %% ../../nbs/api/tracing/feature.ipynb #d2768c56
+# %% ../../nbs/api/tracing/feature.ipynb #61153a25
 class StrongestUnits:
     "Watches a backward pass for the `count` units that contribute most, away from the sink."
 
     def __init__(self, count: int) -> None:
-        self._count = count
+        self._count, self._floor = count, 0.0
         self._found: list[tuple[Tensor, Tensor]] = []
 
     def __call__(self, found: LayerPass) -> None:
         credit = (found.units.activations.float() * found.effects)[1:]
-        size, flat = credit.abs().flatten().topk(min(self._count, credit.numel()), sorted=False)
-        flat = flat[size > 0]
+        sizes = credit.abs_().flatten()
+        flat = (sizes > self._floor).nonzero()[:, 0]  # no smaller unit can be among the strongest
+        size, top = sizes[flat].topk(min(self._count, len(flat)), sorted=False)
+        flat = flat[top]
         units = torch.stack(
             [torch.full_like(flat, found.layer), flat // credit.shape[1] + 1, flat % credit.shape[1]], 1
         )
-        self._found.append((units, size[size > 0]))
+        self._found.append((units, size))
+        if len(every := torch.cat([size for _, size in self._found])) >= self._count:
+            self._floor = float(every.topk(self._count, sorted=False).values.min())
 
     def units(self) -> Tensor:
         "The units, sorted."

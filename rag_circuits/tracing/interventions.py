@@ -43,7 +43,7 @@ def _hooks(
         for layer in np.unique(layers)
     ]
 
-# %% ../../nbs/api/tracing/interventions.ipynb #39bb25f1
+# %% ../../nbs/api/tracing/interventions.ipynb #3c8ca71f
 @torch.no_grad()
 def intervene(
     model: Model,
@@ -55,6 +55,8 @@ def intervene(
     "The real model's logits at every position of the graph's prompt, with these parts removed."
     if graph.prompt is None:
         raise InputError("this graph has no prompt to run")
+    if graph.prompt.control is not None:
+        raise InputError("this graph was traced under attention control, which interventions do not apply")
     hooks, nodes = [], graph.nodes
     if edges is not None:
         if (graph.info.get("graph"), graph.info.get("view")) != ("flow", "layer") or graph.info.get(

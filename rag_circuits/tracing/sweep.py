@@ -82,7 +82,7 @@ def _through_attention(
     to_values = to_values.view(key_heads, length, rows, size).permute(2, 1, 0, 3).flatten(2)
     return attention.norm.back(attention.v.back(to_values), state.attention_scale[:length])
 
-# %% ../../nbs/api/tracing/sweep.ipynb #2f67d763
+# %% ../../nbs/api/tracing/sweep.ipynb #67f33611
 def _round(
     tape: Tape, basis: Basis, seeds: Seeds, groups: list[_Group]
 ) -> Iterator[tuple[int, Units | None, Tensor, Tensor]]:
@@ -101,7 +101,9 @@ def _round(
         units = basis(layer, block.mlp, state)
         strips = [
             (a, b, p.mT.contiguous())
-            for a, b, p in pattern_strips(block.attention, state.q, keys, strip=_STRIP)
+            for a, b, p in pattern_strips(
+                block.attention, state.q, keys, rules=tape.rules[layer], strip=_STRIP
+            )
         ]
         for group, gradient in zip(groups, gradients, strict=True):
             if above := sum(top > layer for top in group.tops):

@@ -83,7 +83,7 @@ def next_target(tape: Tape, *, most: int = 10, mass: float = 0.95) -> Target:
     n = min(most, int((probabilities.cumsum(0) < mass).sum()) + 1)
     return make_target(tape, [len(tape.ids) - 1] * n, tokens[:n].tolist(), probabilities[:n].tolist())
 
-# %% ../../nbs/api/tracing/targets.ipynb #7fc1b20d
+# %% ../../nbs/api/tracing/targets.ipynb #eaad4ce7
 _RIVALS, _LEAST_WEIGHT = 100, 0.05
 
 
@@ -94,6 +94,7 @@ def _log_probs_without_passages(tape: Tape, prompt: Prompt, span: Sequence[int])
     kept = [t for t in range(first, len(prompt)) if t > last or prompt.regions[t] not in added]
     kept, scratch = [first - 1, *kept] if first else kept, tape.cache_copy()
     del scratch.ids[max(first - 1, 0) :]
+    scratch.follow(prompt.select([*range(len(scratch.ids)), *kept]))
     row = {t: i for i, t in enumerate(kept)}
     stream = feed(scratch, [prompt.ids[t] for t in kept])[[row[t] - 1 for t in span]]
     return tape.network.logits(stream).log_softmax(-1)[range(len(span)), [prompt.ids[t] for t in span]]

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Trace', 'finish_graph', 'trace']
 
-# %% ../../nbs/api/tracing/trace.ipynb #7ffb57ae
+# %% ../../nbs/api/tracing/trace.ipynb #9fad8320
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import partial
@@ -21,9 +21,10 @@ from ..core.influence import prune_by_influence
 from ..core.prompt import Prompt, Region
 from ..core.pruning import prune
 from ..core.views import merge
-from ..models.forward import Tape, record
+from ..models.forward import Tape, record_prompt
 from ..models.generation import Response
 from ..models.loading import Model, check_forward
+from ..models.rescaling import first_reader
 from .backward import LayerPass, backward, pass_back
 from .bases import Basis, Neurons
 from .direct import DirectGraph
@@ -44,7 +45,7 @@ class Trace:
     unpruned: Graph  # the heaviest edges, to prune another way without tracing again
     log_prob: float  # the sum over the target's tokens
 
-# %% ../../nbs/api/tracing/trace.ipynb #b58bb208
+# %% ../../nbs/api/tracing/trace.ipynb #bab996cb
 def _contrast(model: Model, tape: Tape, prompt: Prompt, gold: str | None) -> Target:
     if not gold or not prompt.final:
         raise InputError("the target 'contrast' needs a final answer and a gold answer")
@@ -80,12 +81,7 @@ def _passed_back(tape: Tape, prompt: Prompt, span: Sequence[int], basis: Basis) 
 
 
 def _without_passages(prompt: Prompt) -> Prompt:
-    kept = [t for t, region in enumerate(prompt.regions) if region != Region.PASSAGE]
-    parts = {
-        name: tuple(getattr(prompt, name)[t] for t in kept)
-        for name in ("ids", "pieces", "regions", "passage")
-    }
-    return replace(prompt, **parts, final=tuple(t - len(prompt) + len(kept) for t in prompt.final))  # type: ignore[arg-type]
+    return prompt.select([t for t, region in enumerate(prompt.regions) if region != Region.PASSAGE])
 
 # %% ../../nbs/api/tracing/trace.ipynb #5a03aab0
 def _builder(
@@ -119,10 +115,11 @@ def finish_graph(unpruned: Graph, method: Method) -> Graph:
         )
     return graph.with_info(**asdict(method))
 
-# %% ../../nbs/api/tracing/trace.ipynb #59e40a97
+# %% ../../nbs/api/tracing/trace.ipynb #d1c6e824
 def _check(model: Model, tape: Tape, credit: Credit) -> None:
     if not model.tested:
-        check_forward(model, tape.ids, tape.stream(len(tape.network.blocks)))
+        plain = slice(first_reader(tape.rules))  # the model's own pass knows nothing of a control
+        check_forward(model, tape.ids[plain], tape.stream(len(tape.network.blocks))[plain])
     moved = max(sum(float(np.abs(part).sum()) for part in (credit.embedding, credit.bias, credit.error)), 1.0)
     if not abs(credit.tokens.sum() - credit.target) <= moved * (
         1e-3 if tape.network.dtype == torch.float32 else 0.1
@@ -140,7 +137,7 @@ def _basis(model: Model, method: Method, transcoders: TranscoderSet | None) -> B
         )
     return Neurons if transcoders is None else transcoder_basis(model, transcoders)
 
-# %% ../../nbs/api/tracing/trace.ipynb #810f4288
+# %% ../../nbs/api/tracing/trace.ipynb #30041899
 @torch.no_grad()
 def trace(
     model: Model,
@@ -159,8 +156,7 @@ def trace(
         if span is not None:
             raise InputError("cut_passages moves every position, so it can't be used with a span")
         prompt, tape = _without_passages(prompt), None
-    if tape is None or tape.network is not model.network:
-        tape = record(model.network, prompt.ids)
+    tape = record_prompt(model.network, prompt, tape)
     if span is None and method.target in ("contrast", "next"):
         asked = next_target(tape) if method.target == "next" else _contrast(model, tape, prompt, gold)
     elif span is None and method.target == "grounded":
