@@ -42,7 +42,7 @@ class Target:
         )
         return make_nodes(NodeKind.LOGIT, positions, layers, tokens, probabilities)
 
-# %% ../../nbs/api/tracing/targets.ipynb #df1adcc4
+# %% ../../nbs/api/tracing/targets.ipynb #1ece279b
 def make_target(
     tape: Tape,
     positions: Sequence[int],
@@ -54,7 +54,7 @@ def make_target(
     "The target made of these tokens' logits, read at these positions."
     network, bias = tape.network, tape.network.unembed.bias
     at, ids = (torch.tensor(x, device=network.device) for x in (positions, tokens))
-    stream = tape.stream(len(network.blocks))[at]
+    stream = tape.stream(len(network.blocks), min(positions))[at - min(positions)]
     every = network.logits(stream).log_softmax(-1)
     log_probs, centre, among = every[range(len(ids)), ids], network.mean_unembed, None
     if rivals is not None:
