@@ -11,8 +11,6 @@ STAMP := .venv/.installed
 SCRATCH = scratch=$$(mktemp -d) && trap 'rm -rf "$$scratch"' EXIT && export RAG_CIRCUITS_CACHE="$$scratch/cache"
 
 .PHONY: help reproduce lab docs outputs export test lint types check-export pytest notebooks smoke
-# Two torch processes at once slow each other badly.
-.NOTPARALLEL:
 
 help: ## list these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-13s %s\n", $$1, $$2}' Makefile
@@ -40,7 +38,9 @@ export: $(STAMP) ## format and clean the notebooks, and export them to rag_circu
 	$(BIN)/nbdev-clean
 	$(BIN)/nbdev-export
 
-test: lint types check-export pytest notebooks smoke ## run every check below
+# Two checks at a time, on one thread each: torch processes that share their cores slow each other badly.
+test: lint check-export ## run every check below
+	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(MAKE) --jobs=2 --output-sync smoke pytest notebooks types
 
 lint: $(STAMP) ## check style, format and the layers of imports
 	$(BIN)/ruff check

@@ -8,6 +8,7 @@ from tiny_models import FAMILIES, assert_close, dense, random_hf
 from rag_circuits.core.errors import InputError
 from rag_circuits.core.example import Example, Passage
 from rag_circuits.core.prompt import Region
+from rag_circuits.models.forward import feed
 from rag_circuits.models.generation import generate, respond
 from rag_circuits.models.loading import load_model
 from rag_circuits.models.prompts import MARKER, Style, build_prompt
@@ -95,7 +96,7 @@ def scripted(chat_tokenizer):
     "Answer with a model whose next token depends on the last alone. Earlier scripts outrank later ones."
 
     @torch.no_grad()
-    def answer(*scripts, **style):
+    def answer(*scripts, example=EXAMPLES[0], **style):
         hf = random_hf(
             "qwen3",
             vocab_size=len(chat_tokenizer),
@@ -114,7 +115,7 @@ def scripted(chat_tokenizer):
                 hf.model.embed_tokens.weight[last, state] = 1
                 hf.lm_head.weight[following, state] = 9 - rank
         model = load_model(hf, tokenizer=chat_tokenizer)
-        [response] = responses(model, Style(**style), EXAMPLES[:1], for_tracing=True)
+        [response] = responses(model, Style(**style), [example], for_tracing=True)
         assert chat_tokenizer.decode(response.prompt.ids) == response.prompt.text
         assert trace(model, response).credit.gap < 1e-4
         return response
@@ -140,6 +141,25 @@ def test_a_final_answer_is_never_empty(scripted, stalling):
 def test_only_an_unfinished_answer_is_cut_off(scripted, limit, answer, cut_off):
     response = scripted(["\n", "one two three", END], answer_tokens=limit)
     assert (response.answer, response.cut_off) == (answer, cut_off)
+
+
+@pytest.mark.parametrize(("ending", "answer"), [('".', "north"), (')"', "north)"), (END, "north")])
+def test_our_quotation_mark_ends_a_short_answer_and_no_other_does(scripted, ending, answer):
+    response = scripted([' "', "north", ending], example=replace(EXAMPLES[0], system=None))
+    assert (response.text, response.answer, response.cut_off) == (answer, answer, False)
+    assert scripted(["\n", "north", '"', END]).answer == 'north"'
+
+
+def test_prompts_read_their_shared_opening_once(tiny_chat, monkeypatch):
+    read, style = [], Style(answer_tokens=1)
+    monkeypatch.setattr("rag_circuits.models.prefill.feed", lambda t, ids: read.extend(ids) or feed(t, ids))
+    examples = [replace(example, system=None) for example in EXAMPLES]
+    together = responses(tiny_chat, style, examples, for_tracing=True)
+    opening = together[0].prompt.positions(Region.PASSAGE)[0]
+    assert len(read) <= sum(response.prompt.final[0] for response in together) - opening
+    for example, response in zip(examples, together, strict=True):
+        [alone] = responses(tiny_chat, style, [example], for_tracing=True)
+        assert (trace(tiny_chat, alone).credit.tokens == trace(tiny_chat, response).credit.tokens).all()
 
 
 def test_reasoning_that_writes_the_marker(scripted):

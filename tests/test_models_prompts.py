@@ -113,7 +113,7 @@ def test_earlier_turns_come_after_our_worked_example(tokenizer, style):
         build_prompt(tokenizer, replace(EXAMPLE, history=h), Style(prompt=style)) for h in ((), HISTORY)
     )
     worked = spelled(tokenizer, alone, Region.HISTORY)
-    assert MARKER in worked
+    assert "Leeds" in worked and (MARKER in worked) == (style == "reasoning")
     assert (
         spelled(tokenizer, later, Region.HISTORY).removeprefix(worked).replace(" ", "") == "HellothereGoodday"
     )

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['FEATURES_VERSION', 'credit_features', 'observe']
 
-# %% ../../nbs/api/detection/features.ipynb #6620ca62
+# %% ../../nbs/api/detection/features.ipynb #6e61c88d
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -19,7 +19,8 @@ from ..core.prompt import Region
 from .signals import forward_signals
 from .training_rows import GRAPH_SETTINGS
 from ..metrics.layers import band_sum, layer_profile
-from ..metrics.routing import RegionFlow, graph_routing, routing_summary
+from ..metrics.region_flow import RegionFlow
+from ..metrics.routing import graph_routing, routing_summary
 from ..metrics.structure import graph_metrics
 from ..models.forward import record_prompt
 from ..models.generation import Response
@@ -52,9 +53,10 @@ def credit_features(credit: Credit) -> dict[str, float]:
         "question_focus": _concentration(tokens[credit.prompt.positions(Region.QUESTION)]),
     }
 
-# %% ../../nbs/api/detection/features.ipynb #1e385da7
+# %% ../../nbs/api/detection/features.ipynb #42860e83
 FEATURES_VERSION = 1  # it rises whenever a feature's meaning changes, since saved detectors depend on that
 _UNITS = 1024  # kept for the layer profile, as in the authors' code
+_OTHER_UNITS = (256, 4096)  # to see what that number decides
 
 
 def observe(
@@ -68,13 +70,14 @@ def observe(
 ) -> tuple[Trace, dict[str, Any]]:
     "The response's trace, and its features by name."
     prompt, depth = response.prompt, len(model.network.blocks)
-    strongest, routes = StrongestUnits(_UNITS), RegionFlow(prompt, depth)
+    strongest, routes = StrongestUnits(max(_OTHER_UNITS)), RegionFlow(prompt, depth)
     response = replace(response, tape=(tape := record_prompt(model.network, prompt, response.tape)))
     exact = method.graph == "flow" and not method.cut_passages
     watch: list[Callable[[LayerPass], None]] = [strongest, routes] if exact else [strongest]
     traced = trace(model, response, method, transcoders=transcoders, gold=gold, watch=watch)
     mass = routes.mass if exact or method.view == "token" else graph_routing(traced.unpruned, depth)[1]
-    profile, written = layer_profile(strongest.units()[:, 0].cpu(), depth), prompt.positions(Region.ANSWER)
+    profiles = {n: layer_profile(strongest.units(n)[:, 0].cpu(), depth) for n in (_UNITS, *_OTHER_UNITS)}
+    profile, written = profiles[_UNITS], prompt.positions(Region.ANSWER)
     return traced, {
         "model": model.name,
         "revision": model.revision,
@@ -92,6 +95,7 @@ def observe(
         **graph_metrics(traced.graph),
         **credit_features(traced.credit),
         "layer_profile": profile,
+        **{f"layer_profile_{n}": profiles[n] for n in _OTHER_UNITS},
         **{f"{band}_layers": band_sum(profile, band) for band in ("low", "middle")},
         **forward_signals(model, tape, prompt),
     }

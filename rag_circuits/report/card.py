@@ -117,7 +117,7 @@ def _settings(info: Mapping[str, Any]) -> dict[str, str]:
         "Pruning": f"to {info['share']:.0%}{cap}{residual if cap else ''}",
     }
 
-# %% ../../nbs/api/report/card.ipynb #9eb9ae8b
+# %% ../../nbs/api/report/card.ipynb #f1112212
 _HEAD = """\
 <div>
 {% if anchor %}<p class="rcx-note">id <bdi>{{ example.id }}</bdi></p>{% endif %}
@@ -129,6 +129,7 @@ _HEAD = """\
 <div class="rcx-columns"><div class="rcx-main">
 <p class="rcx-label">{{ "Generated" if example.answer is none else "Logged" }} answer</p>
 <p class="rcx-answer rcx-text">{{ card.answer }}</p>
+{% if card.credit.prompt.control %}<p class="rcx-note">It was read under attention control.</p>{% endif %}
 {% if card.cut_off %}<p class="rcx-note">It reached the token limit, so it is not graded.</p>{% endif %}
 {% if example.answer is not none %}
 <p class="rcx-note">{{ info.model.rstrip("/").split("/")[-1] }} stands in for whichever model wrote this
@@ -143,7 +144,7 @@ answer: the shares show what it would draw on to write the same words.</p>
 </div>
 """
 
-# %% ../../nbs/api/report/card.ipynb #8d08adb2
+# %% ../../nbs/api/report/card.ipynb #fdc789f8
 _CREDIT = """\
 {% macro share(row) %}
 <span class="rcx-share"><span class="rcx-bar"></span><b>{{ row.share|signed }}</b></span>
@@ -167,7 +168,8 @@ _CREDIT = """\
 {% endfor %}
 {% if info.basis == "transcoders" %}
 <p class="rcx-note">{{ "{:.0%}".format(card.credit.error_share) }} of the credit entered through what the
-transcoders failed to reconstruct.</p>
+transcoders failed to reconstruct. Do not rank passages by these shares: in our measurements they did not
+agree with those on neurons, the only ones checked against removal.</p>
 {% endif %}
 </div></div>
 """

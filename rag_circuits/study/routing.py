@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['routing_of', 'measure_arms']
 
-# %% ../../nbs/api/study/routing.ipynb #bfbbed61
+# %% ../../nbs/api/study/routing.ipynb #368b2e6e
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from typing import Any
@@ -17,7 +17,8 @@ from ..core.control import Control
 from ..core.errors import InputError
 from ..core.example import Example
 from ..core.prompt import Region
-from ..metrics.routing import RegionFlow, graph_routing, pair_counts, routing_summary
+from ..metrics.region_flow import RegionFlow
+from ..metrics.routing import graph_routing, pair_counts, routing_summary
 from ..models.forward import record_prompt
 from ..models.generation import Response
 from ..models.loading import Model

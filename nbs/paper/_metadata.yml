@@ -1,0 +1,2 @@
+# A reader comes for the findings, so the code that draws them starts folded.
+code-fold: true
