@@ -25,7 +25,7 @@ from rag_circuits.metrics.structure import graph_metrics
 from rag_circuits.models.generation import Response
 from rag_circuits.models.prompts import Style, build_prompt
 from rag_circuits.study.results import load_results, save_results
-from rag_circuits.study.routing import measure_arms, routing_of
+from rag_circuits.study.routing import Arm, measure_arms, routing_of
 from rag_circuits.study.survey import survey
 from rag_circuits.tracing.method import Method
 from rag_circuits.tracing.trace import trace
@@ -113,22 +113,22 @@ def test_the_layer_profile_counts_the_strongest_units(tiny_chat):
 
 def test_arms_are_paired_and_only_the_named_ones_are_routed(tiny_chat):
     examples = [replace(EXAMPLE, id=str(n), question="Which river? " * n, answer=None) for n in (4, 5, 6)]
-    arms = {"none": (None, 3), "on": (Control(low=0.5), 3), "placebo": (Control(placebo=0), 1)}
-    rows = measure_arms(tiny_chat, examples, BRIEF, arms, routed=["none", "on"])
+    arms = {"none": Arm(None, 3, 3), "on": Arm(Control(low=0.5), 3, 2), "placebo": Arm(Control(placebo=0), 1)}
+    rows = measure_arms(tiny_chat, examples, BRIEF, arms)
     assert rows.groupby("arm")["id"].agg(list).to_dict() == {
         "none": ["4", "5", "6"],
         "on": ["4", "5", "6"],
         "placebo": ["4"],
     }
-    assert list(rows["q_q"].isna()) == list(rows["arm"] == "placebo")
+    assert list(rows["q_q"].notna()) == [True, True, False, True, True, True, False]
+    more = measure_arms(tiny_chat, examples, BRIEF, arms | {"on": arms["on"]._replace(routed=3)})
+    assert more["q_q"].notna().sum() == 6
     assert not np.allclose(rows["routing_mass"][0], rows["routing_mass"][1])
-    pd.testing.assert_frame_equal(rows, measure_arms(tiny_chat, examples, BRIEF, arms, routed=["none", "on"]))
-    direct = measure_arms(
-        tiny_chat, examples[:1], BRIEF, {"none": (None, 1)}, routed=["none"], graph="direct"
-    )
+    pd.testing.assert_frame_equal(rows, measure_arms(tiny_chat, examples, BRIEF, arms))
+    direct = measure_arms(tiny_chat, examples[:1], BRIEF, {"none": Arm(None, 1, 1)}, graph="direct")
     assert direct["routing_mass"][0].sum() > 0
     with pytest.raises(InputError, match="control of its own"):
-        measure_arms(tiny_chat, examples, BRIEF, {"a": (None, 1), "b": (None, 1)})
+        measure_arms(tiny_chat, examples, BRIEF, {"a": Arm(None, 1), "b": Arm(None, 1)})
 
 
 @pytest.mark.parametrize("method", [Method(max_edges=50), Method(graph="direct", view="token", nodes=8)])

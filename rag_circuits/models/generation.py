@@ -151,7 +151,7 @@ def _room(model: Model, prompt: Prompt, style: Style) -> int:
         + (style.reasoning_tokens + marker if style.prompt == "reasoning" else 0)
     )
 
-# %% ../../nbs/api/models/generation.ipynb #ae22628e
+# %% ../../nbs/api/models/generation.ipynb #d9de69f2
 @torch.no_grad()
 def generate(
     model: Model,
@@ -159,7 +159,7 @@ def generate(
     style: Style,
     *,
     for_tracing: Tracing = False,  # keep each forward pass, in `Response.tape`
-    batch_size: int = 32,
+    batch_size: int = 64,
 ) -> Iterator[tuple[int, Response | InputError]]:
     "Yield each prompt's number and its greedy response as it finishes, or the reason that it does not fit."
     network, ends, waiting = model.network, _end_tokens(model), deque(enumerate(prompts))

@@ -61,7 +61,7 @@ def _routing(rows: pd.DataFrame) -> Iterator[Claim]:
     yield _contrast("routing", plain, "q_q_high", "Q→Q in the high layers", 1)
     yield _contrast("routing", plain, "q_int_high", "Q→INT in the high layers", 1)
 
-# %% ../../nbs/api/study/first_paper.ipynb #3b805569
+# %% ../../nbs/api/study/first_paper.ipynb #ef031324
 def _detection(rows: pd.DataFrame) -> Iterator[Claim]:
     tested = rows[(rows["protocol"] == "halves") & (rows["detector"] == "self-judge") & rows["score"].notna()]
     yield Claim(
@@ -80,9 +80,10 @@ def _detection(rows: pd.DataFrame) -> Iterator[Claim]:
 
 def _control(rows: pd.DataFrame) -> Iterator[Claim]:
     after, before = paired_arms(rows, "all three")
+    routed = (after["q_q"].notna() & before["q_q"].notna()).to_numpy()
     changes = {
-        name: paired_difference(after[name], before[name], groups=after["group"])
-        for name in ("correct", "qceg", "q_int_high")
+        name: paired_difference(after[name][own], before[name][own], groups=after["group"][own])
+        for name, own in {"correct": slice(None), "qceg": routed, "q_int_high": routed}.items()
     }
     gain = Claim(
         topic="control",
@@ -98,7 +99,7 @@ def _control(rows: pd.DataFrame) -> Iterator[Claim]:
     )
     yield gain
     moved = replace(gain, paper="not measured", measure="mean change", effect=None, reconstructed=True)
-    moved = replace(moved, smaller_class=len(after), setting=_setting(rows))
+    moved = replace(moved, smaller_class=int(routed.sum()), setting=_setting(rows))
     yield replace(moved, claim="it raises the QCEG score", raw=changes["qceg"])
     yield replace(moved, claim="it raises Q→INT in the high layers", raw=changes["q_int_high"])
 

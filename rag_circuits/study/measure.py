@@ -68,7 +68,7 @@ def _frame(model: Model, style: Style, done: list[tuple[_Asked, dict[str, Any]]]
     rows = pd.DataFrame([{**about[i], **row} for i, (_, record) in enumerate(done) for row in record["rows"]])
     return rows.astype({"correct": "boolean", "contains_gold": "boolean"})
 
-# %% ../../nbs/api/study/measure.ipynb #a362ef97
+# %% ../../nbs/api/study/measure.ipynb #10767de3
 def measure(
     name: str,
     measurement: Measurement,
@@ -79,6 +79,8 @@ def measure(
     *,
     controls: Sequence[Control | None] | None = None,  # one for each example, in place of the style's
     keep: Tracing = True,  # what a new response keeps of its forward pass
+    variant: Callable[[Example, Control | None], object]
+    | None = None,  # settings that differ by row, as JSON
 ) -> pd.DataFrame:
     'Answer and measure each example. The rows carry their provenance in `attrs["provenance"]`.'
 
@@ -95,7 +97,8 @@ def measure(
 
     def key(item: _Asked) -> str:
         answer = answer_key(model, item[0], replace(style, control=item[1]))
-        return make_key(answer=answer, settings=settings, gold=item[0].gold, version=TRACE_VERSION)
+        own = {"variant": variant(*item)} if variant else {}
+        return make_key(answer=answer, settings=settings, gold=item[0].gold, version=TRACE_VERSION, **own)
 
     asked = list(zip(examples, controls or [style.control] * len(examples), strict=True))
     results = list(zip(asked, run_map(asked, work, store=Store(name), key=key, label=name), strict=True))
