@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from tiny_models import FAMILIES, assert_close, dense, pair, random_ids
+from transformers import StaticCache
 
 import rag_circuits as rc
 from rag_circuits.core.control import Control
@@ -127,6 +128,15 @@ def test_hooks_equal_multiplying_the_eager_pattern(family, attention, layouts):
             cache, parts = out.past_key_values, [*parts, out.logits]
     assert_close(whole[:, -10:], expected)
     assert_close(torch.cat(parts, 1)[:, -10:], expected)
+
+
+@torch.no_grad()
+def test_hooks_line_up_with_a_static_cache(tiny_chat):
+    hf, prompt = tiny_chat.hf, made(LAYOUTS[0])
+    cache, ids = StaticCache(hf.config, max_cache_len=40), torch.tensor([prompt.ids])
+    with attention_control(hf, [prompt], STRONG):
+        logits = [hf(part, past_key_values=cache).logits[0] for part in (ids[:, :-1], ids[:, -1:])]
+    assert_close(torch.cat(logits), expected_logits(hf, LAYOUTS[0], STRONG))
 
 
 @torch.no_grad()

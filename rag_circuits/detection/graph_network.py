@@ -40,7 +40,7 @@ class Design:
 def _mlp(inputs: int, width: int, outputs: int, dropout: float) -> nn.Module:
     return nn.Sequential(nn.Linear(inputs, width), nn.ReLU(), nn.Dropout(dropout), nn.Linear(width, outputs))
 
-# %% ../../nbs/api/detection/graph_network.ipynb #b175807e
+# %% ../../nbs/api/detection/graph_network.ipynb #e0b60525
 class _Layer(nn.Module):
     def __init__(self, design: Design) -> None:
         super().__init__()
@@ -60,7 +60,7 @@ class _Layer(nn.Module):
             self.design.heads,
         )
         ends, biases = (
-            torch.stack(graphs.edges(), 1).split(edges),
+            torch.split(torch.stack(graphs.edges(), 1), edges),
             self.edge_bias(graphs.edata["e"]).split(edges),
         )
         first, read = 0, []

@@ -5,12 +5,12 @@
 # %% auto #0
 __all__ = ['GraphTransformer', 'fit_graph_transformer']
 
-# %% ../../nbs/api/detection/graph_transformer.ipynb #d80e56bc
+# %% ../../nbs/api/detection/graph_transformer.ipynb #4fa82243
 from collections.abc import Mapping
 from copy import deepcopy
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -34,7 +34,7 @@ from rag_circuits.detection.training_rows import (
 from .validation import group_folds
 from ..metrics.structure import SIX
 
-# %% ../../nbs/api/detection/graph_transformer.ipynb #4839ebd5
+# %% ../../nbs/api/detection/graph_transformer.ipynb #92c47539
 _BATCH = 32
 
 
@@ -56,11 +56,11 @@ class _Graphs:
     def logits(self, network: GraphNetwork, which: Tensor) -> Tensor:
         parts = [
             network(import_dgl().batch([self.graphs[i] for i in part.tolist()]), self.metrics[part])
-            for part in which.split(_BATCH)
+            for part in torch.split(which, _BATCH)
         ]
         return torch.cat(parts)
 
-# %% ../../nbs/api/detection/graph_transformer.ipynb #8d9211f1
+# %% ../../nbs/api/detection/graph_transformer.ipynb #59d44222
 @dataclass(frozen=True, eq=False)
 class GraphTransformer:
     "A trained graph transformer. Call it on rows for each one's probability of being correct."
@@ -85,17 +85,17 @@ class GraphTransformer:
         write_detector(path, "graph transformer", {**header, "trained_for": dict(self.trained_for)}, arrays)
 
     @classmethod
-    def load(cls, path: str | Path) -> Self:
+    def load(cls, path: str | Path) -> "GraphTransformer":
         "Read a file that `save` wrote."
 
-        def build(header: dict[str, Any], arrays: Arrays) -> Self:
+        def build(header: dict[str, Any], arrays: Arrays) -> GraphTransformer:
             network = GraphNetwork(Design(**header["design"]))
             network.load_state_dict({name: torch.tensor(array) for name, array in arrays.items()})
             return cls(network, header["max_edges"], header["trained_for"], tuple(header["losses"]))
 
         return read_detector(path, "graph transformer", build)
 
-# %% ../../nbs/api/detection/graph_transformer.ipynb #6173854f
+# %% ../../nbs/api/detection/graph_transformer.ipynb #bb3893ac
 def _new_network(design: Design, data: _Graphs, train: Tensor) -> GraphNetwork:
     network, metrics = GraphNetwork(design), data.metrics[train].nan_to_num()
     network.centre, network.spread = metrics.mean(0), metrics.std(0).clamp(min=1e-12)
@@ -124,7 +124,7 @@ def fit_graph_transformer(
         network, losses = _new_network(design or Design(), data, train), list[float]()
         optimiser, best = torch.optim.AdamW(network.parameters(), learning_rate), network
         while len(losses) < epochs and (not losses or len(losses) - 1 - np.argmin(losses) < patience):
-            for batch in train[torch.randperm(len(train))].split(_BATCH):
+            for batch in torch.split(train[torch.randperm(len(train))], _BATCH):
                 optimiser.zero_grad()
                 F.cross_entropy(data.logits(network.train(), batch), labels[batch], weight).backward()  # type: ignore[no-untyped-call]
                 optimiser.step()

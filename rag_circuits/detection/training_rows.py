@@ -16,7 +16,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from ..core.errors import InputError
 
-# %% ../../nbs/api/detection/training_rows.ipynb #03c98014
+# %% ../../nbs/api/detection/training_rows.ipynb #347f9ee1
 Scorer = Callable[[pd.DataFrame], ArrayLike]
 Detector = Callable[[pd.DataFrame], Scorer]
 FEWEST = 8  # groups in each class
@@ -37,7 +37,7 @@ def training_labels(rows: pd.DataFrame) -> NDArray[np.bool_]:
     require_columns(rows, ["correct", "group"])
     if odd := int((~rows["correct"].isin([True, False])).sum()):
         raise InputError(f"{odd} rows are not labelled true or false in 'correct'; leave them out to train")
-    labels = rows["correct"].to_numpy(dtype=bool)
+    labels: NDArray[np.bool_] = rows["correct"].to_numpy(dtype=bool)
     if len(labels) and labels.min() == labels.max():
         kind = "correct" if labels[0] else "wrong"
         raise TooFewError(f"all {len(labels)} answers are {kind}, and a detector needs both kinds")

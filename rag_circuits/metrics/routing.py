@@ -52,11 +52,11 @@ def graph_routing(graph: Graph, depth: int) -> tuple[NDArray[np.float64], NDArra
     np.add.at(mass, at, np.abs(graph.edges["weight"][kept]))
     return signed, mass
 
-# %% ../../nbs/api/metrics/routing.ipynb #5700afe8
+# %% ../../nbs/api/metrics/routing.ipynb #6898f7c1
 def pair_counts(prompt: Prompt) -> NDArray[np.float64]:
     "How many edges can join each two regions in one layer, as `(from, to)`."
     member = (routing_regions(prompt)[:, None] == np.arange(len(ROUTED))).astype(float)
-    return (member.cumsum(0) - member).T @ member
+    return np.asarray((member.cumsum(0) - member).T @ member)
 
 # %% ../../nbs/api/metrics/routing.ipynb #be27b9e6
 def qceg_score(mass: NDArray[np.floating]) -> float:

@@ -53,7 +53,7 @@ class _Call:
                     f"row {row} of the batch does not hold the prompt that the control was given"
                 )
 
-# %% ../../nbs/api/steering/hooks.ipynb #138af8bd
+# %% ../../nbs/api/steering/hooks.ipynb #b0e22444
 def _bias(call: _Call, layer: int, rows: int, keys: int) -> Tensor | None:
     bias, first_key = None, call.length - keys
     for row, (pad, owner) in enumerate(zip(call.pads, call.owners, strict=True)):
@@ -70,8 +70,9 @@ def _masked(
 ) -> Tensor | None:
     rows = hidden.shape[1]
     keys = mask.shape[-1] if mask is not None else min(call.length, max(window or call.length, rows))
-    if (bias := _bias(call, layer, rows, keys)) is None:
+    if (bias := _bias(call, layer, rows, min(keys, call.length))) is None:
         return mask
+    bias = nn.functional.pad(bias, (0, keys - bias.shape[-1]))  # a static cache has room that is not yet used
     if mask is None:  # fused attention was to build its own causal mask
         mask = torch.ones(rows, keys, dtype=torch.bool, device=hidden.device).tril(keys - rows)
     bias, least = bias.to(hidden.device, hidden.dtype), torch.finfo(hidden.dtype).min

@@ -21,7 +21,7 @@ from .bases import Basis
 from .sweep import Seeds, against, sweep
 from .targets import Target
 
-# %% ../../nbs/api/tracing/feature.ipynb #f558b71a
+# %% ../../nbs/api/tracing/feature.ipynb #9f347a89
 class StrongestUnits:
     "Watches a backward pass for the `count` units that contribute most, away from the sink."
 
@@ -45,9 +45,8 @@ class StrongestUnits:
     def units(self, count: int | None = None) -> Tensor:
         "The units, or a smaller `count` of the strongest, sorted."
         units, size = (torch.cat(parts) for parts in zip(*self._found, strict=True))
-        return torch.unique(
-            units[size.topk(min(count or self._count, self._count, len(size))).indices], dim=0
-        )  # type: ignore[no-any-return]
+        strongest = size.topk(min(count or self._count, self._count, len(size))).indices
+        return torch.unique(units[strongest], dim=0)  # type: ignore[no-any-return]
 
 # %% ../../nbs/api/tracing/feature.ipynb #5e3a54b7
 @dataclass(frozen=True, eq=False)
