@@ -51,7 +51,7 @@ def _moved(read: Sequence[int], end: int, rng: np.random.Generator) -> list[int]
         t for start, size in zip(starts, sizes, strict=True) for t in range(start, min(start + size, end))
     ]
 
-# %% ../../nbs/api/models/rescaling.ipynb #4e9ec663
+# %% ../../nbs/api/models/rescaling.ipynb #43e732cd
 def layer_rules(prompt: Prompt, layers: int, device: torch.device | str = "cpu") -> list[list[Rule]]:
     "The rules of each layer for the prompt's control. The prompt may be answered or not."
     found: list[list[Rule]] = [[] for _ in range(layers)]
@@ -75,8 +75,9 @@ def layer_rules(prompt: Prompt, layers: int, device: torch.device | str = "cpu")
             read = _moved(read, min(end, readers.stop), rng)
         logs = torch.zeros(end, device=device)
         logs[read] = float(np.log(factor))
+        rule = Rule(readers, logs, control.renormalise)
         for rules in band:
-            rules.append(Rule(readers, logs, control.renormalise))
+            rules.append(rule)
     return found
 
 

@@ -21,13 +21,14 @@ from ..core.errors import InputError, ModelError
 from ..core.prompt import Prompt
 from ..models.rescaling import Rules, layer_rules, log_factors
 
-# %% ../../nbs/api/steering/hooks.ipynb #97ed9ce2
+# %% ../../nbs/api/steering/hooks.ipynb #32eaf1f3
 class _Call:
     "Where the model's present call stands in each prompt, and the masks made for it."
 
     def __init__(self, prompts: Sequence[Prompt], rules: Sequence[Sequence[Rules]]) -> None:
         self.prompts, self.rules = prompts, rules
-        self.pads, self.length = [0] * len(prompts), 0
+        self.pads, self.owners, self.length = [0] * len(prompts), list(range(len(prompts))), 0
+        self.cache: Any = None
         self.masks: dict[object, tuple[Any, Tensor | None]] = {}
 
     def begin(self, decoder: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -43,7 +44,7 @@ class _Call:
                 "prompts, and with a two-dimensional attention_mask or none"
             )
         past = 0 if cache is None else int(cache.get_seq_length())
-        self.length, self.masks = past + ids.shape[1], {}
+        self.length, self.cache, self.masks = past + ids.shape[1], cache, {}
         self.pads = [0] * len(ids) if mask is None else (mask.cumsum(1) == 0).sum(1).tolist()
         self.owners = [row * len(self.prompts) // len(ids) for row in range(len(ids))]  # beams share a prompt
         for row, (new, pad, owner) in enumerate(zip(ids.tolist(), self.pads, self.owners, strict=True)):
@@ -53,7 +54,7 @@ class _Call:
                     f"row {row} of the batch does not hold the prompt that the control was given"
                 )
 
-# %% ../../nbs/api/steering/hooks.ipynb #b0e22444
+# %% ../../nbs/api/steering/hooks.ipynb #3eb23b59
 def _bias(call: _Call, layer: int, rows: int, keys: int) -> Tensor | None:
     bias, first_key = None, call.length - keys
     for row, (pad, owner) in enumerate(zip(call.pads, call.owners, strict=True)):
@@ -65,16 +66,18 @@ def _bias(call: _Call, layer: int, rows: int, keys: int) -> Tensor | None:
     return bias
 
 
-def _masked(
-    call: _Call, layer: int, hidden: Tensor, mask: Tensor | None, window: int | None
-) -> Tensor | None:
+def _masked(call: _Call, layer: int, hidden: Tensor, mask: Tensor | None) -> Tensor | None:
     rows = hidden.shape[1]
-    keys = mask.shape[-1] if mask is not None else min(call.length, max(window or call.length, rows))
-    if (bias := _bias(call, layer, rows, min(keys, call.length))) is None:
+    if mask is not None:
+        keys = mask.shape[-1]
+    else:
+        keys = rows if call.cache is None else int(call.cache.get_mask_sizes(rows, layer)[0])
+    used = min(keys, call.length)  # a static cache has room that is not yet used
+    if (bias := _bias(call, layer, rows, used)) is None:
         return mask
-    bias = nn.functional.pad(bias, (0, keys - bias.shape[-1]))  # a static cache has room that is not yet used
+    bias = nn.functional.pad(bias, (0, keys - used))
     if mask is None:  # fused attention was to build its own causal mask
-        mask = torch.ones(rows, keys, dtype=torch.bool, device=hidden.device).tril(keys - rows)
+        mask = torch.ones(rows, keys, dtype=torch.bool, device=hidden.device).tril(used - rows)
     bias, least = bias.to(hidden.device, hidden.dtype), torch.finfo(hidden.dtype).min
     return bias.masked_fill(~mask, least) if mask.dtype == torch.bool else (bias + mask).clamp(min=least)
 
@@ -89,7 +92,7 @@ def _steer(
     if key not in call.masks:  # holding `mask` keeps its id from being reused
         call.masks[key] = (
             mask,
-            _masked(call, layer, args[0] if args else kwargs["hidden_states"], mask, window),
+            _masked(call, layer, args[0] if args else kwargs["hidden_states"], mask),
         )
     return args, {**kwargs, "attention_mask": call.masks[key][1]}
 
