@@ -14,7 +14,11 @@ from jupyter_client import KernelManager
 from nbclient import NotebookClient
 from nbclient.exceptions import CellExecutionError
 
-RESET = "%reset -f\n__import__('gc').collect();"
+RESET = """%reset -f
+if pyplot := __import__("sys").modules.get("matplotlib.pyplot"):
+    pyplot.close("all")
+del pyplot
+__import__("gc").collect();"""
 
 
 def run(path: Path, kernel: KernelManager, store: bool) -> bool:

@@ -16,18 +16,26 @@ from numpy.typing import NDArray
 from .errors import InputError
 from .graph import Graph, NodeKind
 
-# %% ../../nbs/api/core/paths.ipynb #c82439fe
+# %% ../../nbs/api/core/paths.ipynb #ce58ba57
+def _lengths(edges: NDArray[np.void], nodes: int) -> NDArray[np.float64]:
+    weight, residual = edges["weight"].astype(float), edges["residual"]
+    if residual.any():
+        heaviest = weight[~residual].max(initial=0) or 1.0
+        return np.asarray(-np.log(np.where(residual, 1, weight / heaviest)))
+    entering, leaving = (np.bincount(edges[end], weight, nodes) for end in ("target", "source"))
+    return np.asarray(-np.log(weight / np.maximum(entering, leaving)[edges["target"]]))
+
+
 def strongest_path(graph: Graph, positions: Collection[int]) -> NDArray[np.void]:
     "The edges of the strongest positive path from one of these positions to a logit, in order."
-    edges = graph.edges[graph.edges["weight"] > 0]
-    inflow = np.bincount(edges["target"], edges["weight"], len(graph.nodes))
-    lengths = -np.log(edges["weight"] / inflow[edges["target"]])
+    edges = graph.edges[(graph.edges["weight"] > 0) | graph.edges["residual"]]
+    lengths, caused = _lengths(edges, len(graph.nodes)), set(edges["target"].tolist())
     backward = nx.DiGraph()
     for row, (edge, length) in enumerate(zip(edges, lengths, strict=True)):
         backward.add_edge(int(edge["target"]), int(edge["source"]), weight=max(length, 0.0), row=row)
     logits = [node for node in backward if graph.nodes["kind"][node] == NodeKind.LOGIT]
     distance, routes = nx.multi_source_dijkstra(backward, logits) if logits else ({}, {})
-    starts = [node for node in distance if graph.nodes["position"][node] in positions and not inflow[node]]
+    starts = [node for node in distance if graph.nodes["position"][node] in positions and node not in caused]
     if not starts:
         raise InputError(
             "no positive path leads from those positions to a logit; prune less, or use the layer view"
