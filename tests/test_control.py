@@ -18,6 +18,7 @@ from rag_circuits.core.example import Example, Passage
 from rag_circuits.core.graph_files import load_graph, save_graph
 from rag_circuits.core.prompt import Prompt, Region
 from rag_circuits.diagnosis.removal import removal_drops
+from rag_circuits.models.attention import attend
 from rag_circuits.models.forward import Tape, feed, record_prompt, step
 from rag_circuits.models.generation import generate
 from rag_circuits.models.prompts import Style, build_prompt
@@ -151,6 +152,16 @@ def test_the_model_is_restored_exactly_even_after_an_error():
         hf(ids.flip(1))
     assert torch.equal(hf(ids).logits, before)
     assert [len(m._forward_pre_hooks) for m in hf.modules()] == hooks
+
+
+def test_fused_decoding_applies_the_same_factors():
+    "Float32 on a processor never takes that path, so this runs it in float64."
+    attention = pair("llama")[1].network.blocks[0].attention
+    q, k, v = (torch.randn(*shape, attention.head_dim).double() for shape in [(1, 4), (2, 20), (2, 20)])
+    rules = layer_rules(made(LAYOUTS[0], STRONG), 2)[0]
+    fused, strips = (attend(attention, q, k, v, rules=rules, decoding=decoding) for decoding in (True, False))
+    assert_close(fused, strips)
+    assert not torch.allclose(fused, attend(attention, q, k, v, decoding=True))
 
 
 def answers(model, controls, **options):

@@ -27,7 +27,7 @@ def test_a_path_runs_from_the_passage_to_a_logit(graph):
     path = strongest_path(found, passage)
     assert found.nodes["position"][path["source"][0]] in passage
     assert found.nodes["kind"][path["target"][-1]] == NodeKind.LOGIT
-    assert (path["source"][1:] == path["target"][:-1]).all() and (path["weight"] > 0).all()
+    assert (path["source"][1:] == path["target"][:-1]).all() and (path["weight"][~path["residual"]] > 0).all()
     with pytest.raises(InputError, match="no positive path"):
         strongest_path(found, [0])
 

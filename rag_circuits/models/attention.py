@@ -52,7 +52,7 @@ def pattern_strips(
         else:
             yield rows, seen, grid.softmax(-1).mul_(logs.exp_()).view_as(scores)
 
-# %% ../../nbs/api/models/attention.ipynb #7fc78db6
+# %% ../../nbs/api/models/attention.ipynb #19b42679
 def attend(
     attention: Attention, q: Tensor, k: Tensor, v: Tensor, *, rules: Rules = (), decoding: bool = False
 ) -> Tensor:
@@ -60,9 +60,13 @@ def attend(
     rows, length, window = len(q), k.shape[1], attention.window or k.shape[1]
     if decoding and rows == 1 and attention.softcap is None and all(rule.renormalise for rule in rules):
         logs = log_factors(rules, range(length - 1, length), range(max(length - window, 0), length))
+        q, k, v = q.view(len(k), -1, q.shape[-1]), k[:, -window:], v[:, -window:]
+        if q.is_cpu and q.dtype == torch.float32:  # here two plain products beat the fused kernel
+            scores = torch.bmm(q * attention.scale, k.mT)
+            return torch.bmm((scores if logs is None else scores.add_(logs)).softmax(-1), v).view(1, -1)
         mask = None if logs is None else logs.to(q.dtype)
-        stacked, k, v = q.view(1, len(k), -1, q.shape[-1]), k[None, :, -window:], v[None, :, -window:]
-        return F.scaled_dot_product_attention(stacked, k, v, mask, scale=attention.scale).reshape(1, -1)
+        fused = F.scaled_dot_product_attention(q[None], k[None], v[None], mask, scale=attention.scale)
+        return fused.reshape(1, -1)
     z = torch.empty_like(q)
     for strip, seen, pattern in pattern_strips(attention, q, k, rules=rules):
         z[strip] = torch.bmm(pattern, v[:, seen]).view(q.shape[1], -1, q.shape[2]).transpose(0, 1)
