@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from .errors import InputError
 from .graph import Graph, NodeKind
 
-# %% ../../nbs/api/core/paths.ipynb #ce58ba57
+# %% ../../nbs/api/core/paths.ipynb #dc5896bb
 def _lengths(edges: NDArray[np.void], nodes: int) -> NDArray[np.float64]:
     weight, residual = edges["weight"].astype(float), edges["residual"]
     if residual.any():
@@ -28,7 +28,7 @@ def _lengths(edges: NDArray[np.void], nodes: int) -> NDArray[np.float64]:
 
 def strongest_path(graph: Graph, positions: Collection[int]) -> NDArray[np.void]:
     "The edges of the strongest positive path from one of these positions to a logit, in order."
-    edges = graph.edges[(graph.edges["weight"] > 0) | graph.edges["residual"]]
+    edges: NDArray[np.void] = graph.edges[(graph.edges["weight"] > 0) | graph.edges["residual"]]
     lengths, caused = _lengths(edges, len(graph.nodes)), set(edges["target"].tolist())
     backward = nx.DiGraph()
     for row, (edge, length) in enumerate(zip(edges, lengths, strict=True)):
