@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['GraphTransformer', 'fit_graph_transformer']
 
-# %% ../../nbs/api/detection/graph_transformer.ipynb #4fa82243
+# %% ../../nbs/api/detection/graph_transformer.ipynb #683cde5c
 from collections.abc import Mapping
 from copy import deepcopy
 from dataclasses import asdict, dataclass
@@ -22,7 +22,8 @@ from torch.nn import functional as F
 from ..core.errors import InputError
 from ..core.graph_rows import row_graph
 from ..core.pruning import prune
-from .files import Arrays, read_detector, write_detector
+from ..core.stored_arrays import Arrays
+from .files import read_detector, write_detector
 from .graph_inputs import import_dgl, to_dgl
 from .graph_network import Design, GraphNetwork
 from rag_circuits.detection.training_rows import (
