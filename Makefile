@@ -10,7 +10,7 @@ STAMP := .venv/.installed
 # Starts a recipe that must neither read nor fill the user's cache.
 SCRATCH = scratch=$$(mktemp -d) && trap 'rm -rf "$$scratch"' EXIT && export RAG_CIRCUITS_CACHE="$$scratch/cache"
 
-.PHONY: help reproduce lab docs outputs export test lint types check-export pytest notebooks smoke
+.PHONY: help reproduce lab docs outputs export test lint types check-export browser pytest notebooks smoke
 
 help: ## list these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-13s %s\n", $$1, $$2}' Makefile
@@ -53,7 +53,13 @@ types: $(STAMP) ## check the library's types
 check-export: $(STAMP) ## check that rag_circuits/ equals a fresh export
 	$(BIN)/python scripts/check_export.py
 
-pytest: $(STAMP) ## run tests/
+# The report's test uses the Chromium on PATH. Without one it gets Debian's if we are root, or else Playwright's.
+browser: $(STAMP)
+	command -v chromium || command -v chromium-browser || command -v google-chrome || \
+	if [ "$$(id -u)" = 0 ] && command -v apt-get; then apt-get update -qq && apt-get install -y -qq chromium; \
+	else $(BIN)/playwright install chromium; fi
+
+pytest: $(STAMP) browser ## run tests/
 	$(SCRATCH) && $(BIN)/pytest -q
 
 notebooks: $(STAMP) ## run the library's notebooks, the guides and the tour, one at a time

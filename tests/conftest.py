@@ -54,3 +54,9 @@ def tiny_chat(tiny_chat_folder):
     from rag_circuits.models.loading import load_model
 
     return load_model(tiny_chat_folder, device="cpu", dtype="float32")
+
+
+@pytest.fixture
+def empty_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("RAG_CIRCUITS_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"

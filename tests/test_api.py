@@ -106,7 +106,7 @@ def test_the_system_message_and_history_reach_the_model(tiny_chat):
 def test_each_method_is_used_and_shown(tiny_chat, changes):
     method = rc.Method(nodes=8, **changes)
     why = rc.explain(tiny_chat, QUESTION, PASSAGES, answer="Aul", gold="Dessel", method=method)
-    assert changes.items() <= why.graph.info.items() and "<svg" in why._repr_html_()
+    assert changes.items() <= why.graph.info.items() and '"graph":{"nodes":[[' in why._repr_html_()
     assert f"{why.passages[0].share:+.1%}  [1] Hesby" in repr(why) and "(wrong)" in repr(why)
 
 
@@ -142,7 +142,7 @@ def traces(monkeypatch, tmp_path):
         seen.append(response.prompt.text)
         return trace(model, response, *args, **options)
 
-    monkeypatch.setattr(batch, "trace", watched)
+    monkeypatch.setattr(explanation, "trace", watched)
     return seen
 
 
@@ -155,7 +155,7 @@ def test_a_stored_explanation_equals_a_fresh_one(tiny_chat, traces):
     for _ in range(2):
         [stored] = many(tiny_chat, fresh.example, style=Style())
         assert stored.passages == fresh.passages and stored._repr_html_() == fresh._repr_html_()
-    assert len(traces) == 1
+    assert len(traces) == 2
 
 
 def test_labels_change_without_a_new_trace(tiny_chat, traces):
@@ -221,7 +221,7 @@ def test_finished_examples_hold_no_tape_or_graph(tiny_chat, traces, monkeypatch)
 
     gc.collect()
     counts, before = [], (alive(Tape), alive(Graph))
-    monkeypatch.setattr(batch, "trace", counted)
+    monkeypatch.setattr(explanation, "trace", counted)
     monkeypatch.setattr(batch, "_CHUNK", 2)
     many(tiny_chat, *(rc.Example(str(n), f"{n}?") for n in range(6)))
     assert len(counts) == 6 and all(tapes <= 2 and graphs == 0 for tapes, graphs in counts)

@@ -103,9 +103,9 @@ def test_undefined_metrics_are_null(explain, monkeypatch):
 
 
 def test_an_interrupted_run_goes_on_from_where_it_was(explain, monkeypatch):
-    from rag_circuits.api import batch
+    from rag_circuits.api import explanation
 
-    trace, calls = batch.trace, []
+    trace, calls = explanation.trace, []
 
     def interrupted_once(*args, **options):
         calls.append(1)
@@ -113,7 +113,7 @@ def test_an_interrupted_run_goes_on_from_where_it_was(explain, monkeypatch):
             signal.raise_signal(signal.SIGINT)
         return trace(*args, **options)
 
-    monkeypatch.setattr(batch, "trace", interrupted_once)
+    monkeypatch.setattr(explanation, "trace", interrupted_once)
     status, _, [message] = explain(PLAIN)
     assert status == 130 and "interrupted" in message and not list(Path("out").iterdir())
     assert explain(PLAIN)[0] == 0 and len(calls) == 4
@@ -204,6 +204,10 @@ def test_a_model_that_cannot_be_loaded_gets_one_line(explain, args, cause):
         ("train-transcoders --out out --dataset chains --log log.jsonl", 2, "not allowed with"),
         ("train-transcoders --out out --log log.jsonl", 1, "two different questions"),
         ("train-transcoders --out log.jsonl", 1, "not a folder"),
+        ("explain log.jsonl --out out --shard 0/4", 2, "I from 1 to N"),
+        ("explain log.jsonl --out out --workers 2", 1, "need --executor ray"),
+        ("explain log.jsonl --out out --template log.jsonl", 1, "no {question} placeholder"),
+        ("check log.jsonl --columns query=q", 1, "unknown field 'query'"),
         ("check missing.jsonl", 1, "no such file"),
         ("reproduce --profile huge", 1, "unknown profile 'huge'"),
         ("reproduce --settings missing.ini", 1, "missing.ini"),

@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 
 from rag_circuits.core.errors import InputError
 from rag_circuits.core.example import Example, Passage, Turn
-from rag_circuits.data.logs import BadRecord, as_passages, as_record, read_log
+from rag_circuits.data.examples import as_passages, as_record
+from rag_circuits.data.logs import BadRecord, read_log
 
 PLAIN = Path(__file__).parent / "data" / "logs" / "plain.jsonl"
 TEXT = PLAIN.read_text(encoding="utf-8")
@@ -61,11 +62,10 @@ def test_other_forms_read_as_the_plain_log(read, form):
     assert read(FORMS[form]) == list(read_log(PLAIN))
 
 
-def test_ids_are_line_numbers(read):
-    assert [e.id for e in read(f"\n{GOOD}\n\n{GOOD}")] == ["2", "4"]
+def test_the_default_id_is_the_records_place(read):
     indented = json.dumps(json.loads(GOOD), indent=1)
-    assert [e.id for e in read(f"{indented}\n{indented}\n")] == ["1", "7"]
-    assert [e.id for e in read(f"\n{indented}\n")] == ["2"]
+    for text in (f"\n{GOOD}\n\n{GOOD}", f"\n{indented}\n{indented}\n"):
+        assert [e.id for e in read(text)] == ["1", "2"]
 
 
 def test_every_field(read):
@@ -120,13 +120,14 @@ def test_half_a_character_is_mended_with_a_warning(read):
         ("# exported on Monday", "expecting value at '# exported on"),
         ("[1, 2]", "expected a JSON object"),
         ("[" * 100_000, "nested too deeply"),
-        (line(question="Café").encode("cp1252"), "not UTF-8"),
-        ('{"question": "Q", "docs": []}', "no 'passages' key; keys found: 'question', 'docs'"),
+        ('{"question": "é'.encode() + b'\xe9", "passages": []}', "not UTF-8"),
+        ('{"question": "Q", "hits": []}', "no 'passages' key; keys found: 'question', 'hits'"),
         (line(question=" "), "question is empty"),
         (line(question=None), "question must be text, not null"),
-        (line(passages="P"), "must be a list, not a string"),
+        (line(passages="['P', 'cut of"), "was it cut off"),
+        (line(answer="A", response="B"), "both 'answer' and 'response' could be the answer"),
         (line(passages=["P", None]), "passage 2 must be text"),
-        (line(passages=[{"page_content": "P"}]), "passage 1 has no 'text' key; keys found: 'page_content'"),
+        (line(passages=[{"words": "P"}]), "passage 1 has no 'text' key that holds text; keys found: 'words'"),
         (line(passages=[{"text": "P", "rank": 0.5}]), "whole number"),
         (line(answer=["a"]), "answer must be text, not a list"),
         (line(history="Hi"), "history must be a list"),
@@ -154,7 +155,11 @@ def test_a_bad_record_keeps_its_id(read):
         ("", "no records"),
         ("\ufeff\n\n", "no records"),
         ("[]", "no records"),
-        ("question,passages\nQ,P\n", "line 1: not valid JSON"),
+        ("asked,found\nQ,P\n", "name yours with --columns"),
+        ("question,passages,question\nQ,P,R\n", "line 1: two columns are named 'question'"),
+        ('question,passages\nQ,P\nR,"P\nS,P\n', "line 3: a quotation mark is out of place"),
+        ("question,passages\nWho, me?,P\n", "line 2: 3 cells under a header of 2"),
+        (b"PK\x03\x04", "save the sheet as CSV"),
         (f"[{GOOD},\n{GOOD}", r"not valid JSON.*line 2"),
         (gzip.compress(TEXT.encode())[:-20], "can't be read"),
         (TEXT.encode("utf-16")[:-1], "not valid utf-16"),

@@ -1,5 +1,6 @@
 """The HTML view, on invented credits: no model is loaded."""
 
+import json
 import re
 import subprocess
 import sys
@@ -47,7 +48,7 @@ class Page(HTMLParser):
 
     def handle_starttag(self, tag, attrs):
         self.elements.append({"tag": tag, "class": "", "text": "", **dict(attrs)})
-        if tag != "meta":
+        if tag not in ("meta", "input"):
             self.open.append(self.elements[-1])
 
     def handle_endtag(self, tag):
@@ -167,24 +168,19 @@ def test_an_empty_graph_has_undefined_metrics(make_card):
     card = make_card()
     empty = card.graph.with_edges(card.graph.edges[:0])
     page = Page(card_html(replace(card, graph=empty, metrics=graph_metrics(empty))))
-    assert not page.all("svg") and all("undefined" in text for text in page.texts("rcx-metric"))
+    assert '"graph":null' in page.texts("script")[0] and all(
+        "undefined" in text for text in page.texts("rcx-metric")
+    )
 
 
 def test_the_sketch_puts_causes_at_their_position_and_layer():
     regions = (Region.TEMPLATE, Region.PASSAGE, Region.QUESTION, Region.ANSWER)
     prompt = Prompt((0, 1, 2, 3), ("<s>", " Aul", " river", " It"), regions, (-1, 0, -1, -1), 1)
     nodes = make_nodes(NodeKind.STATE, [1, 2, 3], [5, 1, 6])
-    svg = sketch(Graph(nodes, make_edges([0, 1], 2, [4, -1]), prompt))
-    late, early = Page(svg).all("circle")
-    assert (late["text"], late["class"], early["text"], early["class"]) == (
-        "Aul",
-        "rcx-for",
-        "river",
-        "rcx-against",
-    )
-    assert all(float(late[axis]) < float(early[axis]) for axis in ("cx", "cy"))
-    assert float(late["r"]) > float(early["r"])
-    assert sketch(Graph(nodes, make_edges(2, [0, 1], [4, -1]), prompt, {"reverse": True})) == svg
+    drawn = sketch(Graph(nodes, make_edges([0, 1], 2, [4, -1]), prompt))
+    assert drawn["nodes"] == [(1, 5, "Aul"), (2, 1, "river"), (3, 6, "It")]
+    assert drawn["edges"] == [(0, 2, 1), (1, 2, -0.25)]
+    assert sketch(Graph(nodes, make_edges(2, [0, 1], [4, -1]), prompt, {"reverse": True})) == drawn
 
 
 def test_the_report_lists_every_record_and_fetches_nothing(make_card, tmp_path):
@@ -194,9 +190,13 @@ def test_the_report_lists_every_record_and_fetches_nothing(make_card, tmp_path):
     write_report(tmp_path / "r.html", iter([cards[0], Unexplained("2", "not JSON"), cards[1]]), title="log")
     page = Page(html := (tmp_path / "r.html").read_text(encoding="utf-8"))
     assert "2 of 3 explained · 1 correct · 1 wrong · 1 failed" in page.texts("header")[0]
-    assert [e["href"] for e in page.all("a")] == [f"#{e['id']}" for e in page.all("section") if "id" in e]
-    assert "[2] +100.0%" in page.texts("tr")[1] and "not JSON" in page.texts("rcx-failed")[0]
-    assert not re.search(r"<script|<link|src=|url\(|@import|https?:", html)
+    rows = json.loads(page.texts("script")[-2])
+    assert [(row["verdict"], row.get("top")) for row in rows] == [
+        ("correct", 2),
+        ("failed", None),
+        ("wrong", 2),
+    ]
+    assert "not JSON" in page.texts("rcx-failed")[0] and not re.search(r"<link|src=|url\(|@import", html)
     assert html.count(STYLE) == html.count("from memory") == 1
 
 

@@ -5,19 +5,21 @@
 # %% auto #0
 __all__ = ['explain_many']
 
-# %% ../../nbs/api/api/batch.ipynb #cb95a5ed
+# %% ../../nbs/api/api/batch.ipynb #6fdcc30d
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import asdict
 from functools import partial
 from typing import Any
 
 import safetensors.numpy
 
-from .explanation import Explanation, assemble
+from .explanation import Explanation, assemble, traced_for_a_card
+from ..core.answer_sources import AnswerSources
 from ..core.credit import Credit
 from ..core.errors import InputError
 from ..core.example import Example
 from ..core.graph_files import load_graph, save_graph
+from ..core.own_prompts import own_conversation
 from ..core.prompt import Prompt
 from ..core.resources import atomic_write
 from ..models.generation import Response, respond
@@ -27,25 +29,31 @@ from ..runs.map import Failure, run_map
 from ..runs.store import Store, make_key
 from ..study.cache import answer_key
 from ..tracing.method import TRACE_VERSION, Method
-from ..tracing.trace import Trace, trace
+from ..tracing.trace import Trace
 from ..tracing.transcoders import TranscoderSet
 
-# %% ../../nbs/api/api/batch.ipynb #d97cbc8f
+# %% ../../nbs/api/api/batch.ipynb #7e1413fc
 _VERSION = 1  # of what is stored below
 
 
 def _key(
-    model: Model, style: Style, method: Method, transcoders: TranscoderSet | None, example: Example
+    model: Model,
+    style: Style,
+    method: Method,
+    transcoders: TranscoderSet | None,
+    by_sentence: bool,
+    example: Example,
 ) -> str:
     return make_key(
         versions=[_VERSION, TRACE_VERSION],
         answer=answer_key(model, example, style),
         method=method,
+        by_sentence=by_sentence,
         transcoders=None if transcoders is None else transcoders.fingerprint,
         gold=example.gold if method.target == "contrast" else None,
     )
 
-# %% ../../nbs/api/api/batch.ipynb #8ed8990f
+# %% ../../nbs/api/api/batch.ipynb #67eda211
 _GRAPH, _CREDIT = ".graph.safetensors", ".credit.safetensors"
 
 
@@ -62,6 +70,7 @@ class _Traces(Store):
         "Write the side files, and return the record."
         save_graph(traced.graph, self.path(key, _GRAPH))
         parts = {name: getattr(traced.credit, name) for name in ("embedding", "bias", "error")}
+        parts |= asdict(traced.sources) if traced.sources else {}
         with atomic_write(self.path(key, _CREDIT)) as draft:
             draft.write_bytes(safetensors.numpy.save(parts))
         return {"target": traced.credit.target, "forced": response.forced, "cut_off": response.cut_off}
@@ -70,10 +79,12 @@ class _Traces(Store):
         graph, file = load_graph(self.path(key, _GRAPH)), self.path(key, _CREDIT)
         assert isinstance(graph.prompt, Prompt)
         try:
-            credit = Credit(graph.prompt, record["target"], **safetensors.numpy.load(file.read_bytes()))
+            parts: dict[str, Any] = safetensors.numpy.load(file.read_bytes())
         except safetensors.SafetensorError as error:
             raise InputError(f"{file} is damaged; delete it, and run again") from error
-        return assemble(example, Response(graph.prompt, record["forced"], record["cut_off"]), credit, graph)
+        sources = AnswerSources(parts.pop("sentences"), parts.pop("tokens"))
+        response = Response(graph.prompt, record["forced"], record["cut_off"])
+        return assemble(example, response, Credit(graph.prompt, record["target"], **parts), graph, sources)
 
 # %% ../../nbs/api/api/batch.ipynb #4cf85469
 _CHUNK = 256  # examples whose prompts are built at once
@@ -92,7 +103,7 @@ def _responses(
     for example in left.values():
         yield from _responses(model, [example], style, for_tracing)
 
-# %% ../../nbs/api/api/batch.ipynb #18461aba
+# %% ../../nbs/api/api/batch.ipynb #ff69509e
 def explain_many(
     model: Model,
     examples: Sequence[Example],
@@ -100,19 +111,25 @@ def explain_many(
     style: Style,
     method: Method,
     transcoders: TranscoderSet | None = None,
+    by_sentence: bool = True,
+    label: str | None = "Explaining",  # for the progress bar
 ) -> Iterator[Explanation | Failure]:
     "Trace what the cache lacks; then read back each example's explanation, or why it has none, in order."
     build_prompt(model.tokenizer, Example("", "?"), style)  # a model that can't be prompted fails once, here
-    store, key = _Traces("explanations"), partial(_key, model, style, method, transcoders)
+    store, key = _Traces("explanations"), partial(_key, model, style, method, transcoders, by_sentence)
+    unfit: dict[int, Failure] = {}
+    for example in examples:
+        try:
+            own_conversation(example)  # a template may ask for a field that this record lacks
+        except InputError as error:
+            unfit[id(example)] = Failure(str(error))
 
     def finish(example: Example, response: Response) -> dict[str, Any] | Exception:
         try:
-            traced = trace(model, response, method, transcoders=transcoders, gold=example.gold)
+            traced = traced_for_a_card(model, example, response, style, method, transcoders, by_sentence)
         except Exception as error:
             return error
-        return store.save(
-            key(example), response, replace(traced, graph=traced.graph.with_info(prompt=style.prompt))
-        )
+        return store.save(key(example), response, traced)
 
     def work(missing: list[Example]) -> Iterator[tuple[Example, dict[str, Any] | Exception]]:
         for start in range(0, len(missing), _CHUNK):
@@ -126,4 +143,7 @@ def explain_many(
         except InputError as error:
             return Failure(str(error))
 
-    return map(read, examples, run_map(examples, work, store=store, key=key, label="Explaining"))
+    records = iter(
+        run_map([e for e in examples if id(e) not in unfit], work, store=store, key=key, label=label)
+    )
+    return (unfit.get(id(example)) or read(example, next(records)) for example in examples)

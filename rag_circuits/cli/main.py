@@ -18,25 +18,30 @@ from .. import __version__
 from .console import complain, quiet_libraries
 from ..core.errors import InputError, RagCircuitsError
 
-# %% ../../nbs/api/cli/main.ipynb #f717fb7d
+# %% ../../nbs/api/cli/main.ipynb #378a5ca6
 def _explain(args: Namespace) -> int:
+    if not (args.out or args.dry_run):
+        raise _UsageError("the following arguments are required: --out (see `rag-circuits explain --help`)")
     from rag_circuits.cli.explain_log import explain_log
 
     return explain_log(args)
 
 
 def _check(args: Namespace) -> int:
-    from rag_circuits.cli.lines import encode_line
-    from rag_circuits.data.logs import BadRecord, as_record, read_log
+    from rag_circuits.api.lines import encode_line
+    from rag_circuits.data.examples import as_record
+    from rag_circuits.data.logs import BadRecord, read_log
 
-    status = 0
-    for record in read_log(args.log):
+    status = incomplete = 0
+    for record in read_log(args.log, columns=args.columns, encoding=args.encoding):
         if isinstance(record, BadRecord):
             complain(record.message)
-            status = 1
+            status, incomplete = 1, incomplete + record.incomplete
         else:
             sys.stdout.buffer.write(encode_line(as_record(record)))
             sys.stdout.flush()
+    if incomplete:
+        complain(f"incomplete traces: {incomplete:,}", kind="warning")
     return status
 
 
@@ -47,14 +52,14 @@ def _train(args: Namespace) -> int:
 
 
 def _reproduce(args: Namespace) -> int:
+    from rag_circuits.cli.reading import executor_of
     from rag_circuits.study.runner import reproduce
 
-    reproduce(
-        args.profile, only=args.only, parameters=dict(args.parameter), out=args.out, settings=args.settings
-    )
+    where = {"out": args.out, "settings": args.settings, "executor": executor_of(args)}
+    reproduce(args.profile, only=args.only, parameters=dict(args.parameter), **where)
     return 0
 
-# %% ../../nbs/api/cli/main.ipynb #55209991
+# %% ../../nbs/api/cli/main.ipynb #c8f15454
 class _UsageError(InputError):
     "Arguments that make no sense."
 
@@ -79,24 +84,61 @@ def _path(text: str) -> Path:
     return Path(os.path.expanduser(text))  # noqa: PTH111 (Path's own raises for an unknown user)
 
 
+def _shard(text: str) -> tuple[int, int]:
+    index, _, count = text.partition("/")
+    if not (index.isdecimal() and count.isdecimal() and 1 <= int(index) <= int(count)):
+        raise ArgumentTypeError(f"must be I/N with I from 1 to N, such as 1/4, not {text!r}")
+    return int(index), int(count)
+
+
+def _executor_options(parser: ArgumentParser) -> None:
+    add = parser.add_argument_group("where it runs").add_argument
+    add("--executor", choices=["serial", "ray"], default="serial", help="in this process, or on Ray workers")
+    add("--workers", type=_count, metavar="N", help="Ray workers, each with its own copy of the model")
+    add("--address", help="an existing Ray cluster, such as auto or HOST:PORT (default: start one here)")
+    add("--shard", type=_shard, default=(1, 1), metavar="I/N", help="take every Nth record, from the Ith")
+
+
+def _log_options(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "log",
+        type=_path,
+        metavar="LOG",
+        help="JSON, JSON Lines, CSV, TSV or Parquet: answers, or a trace export",
+    )
+    add(
+        "--columns", metavar="OURS=YOURS,...", help="your names for question, passages, answer, gold, id, ..."
+    )
+    add("--encoding", metavar="NAME", help="such as shift_jis (default: told from the first bytes)")
+
+
 def _model_options(parser: ArgumentParser) -> None:
     add = parser.add_argument_group("the model").add_argument
     add("--model", metavar="ID", help="a hub id or a folder (default: HuggingFaceTB/SmolLM2-360M-Instruct)")
     add("--device", help="such as cpu or cuda:1 (default: CUDA if there is one)")
     add("--dtype", choices=["float32", "bfloat16"], help="the number type (default: the faster here)")
 
-# %% ../../nbs/api/cli/main.ipynb #c1a5f944
-_LOG = "JSON Lines, with `question`, `passages`, and optionally `answer` and `gold`"
+# %% ../../nbs/api/cli/main.ipynb #b75ca31e
+def _prompt_options(parser: ArgumentParser) -> None:
+    about = "A record's own `prompt` or `messages` is traced as logged, unless there is a template."
+    add = parser.add_argument_group("the prompt", about).add_argument
+    add("--template", type=_path, metavar="FILE", help="text or JSON messages, with {question} and {context}")
+    add("--passage-format", metavar="TEXT", help="such as '[{n}] {title}: {text}' (default: '{text}')")
+    add("--passage-separator", metavar="TEXT", help=r"between two passages (default: '\n\n')")
+    add("--prompt", choices=["short", "reasoning"], default="short", help="ours, for a record with none")
 
 
 def _explain_options(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("log", type=_path, metavar="LOG", help=_LOG)
-    add("--out", type=_path, required=True, metavar="DIR", help="gets report.html and explanations.jsonl")
+    _log_options(parser)
+    add("--out", type=_path, metavar="DIR", help="gets report.html, explanations.jsonl and explanations.csv")
+    add("--dry-run", action="store_true", help="only estimate the time, memory and downloads; needs no --out")
     add("--limit", type=_count, metavar="N", help="explain only the first N records")
-    add("--prompt", choices=["short", "reasoning"], default="short", help="how to ask (default: short)")
     add("--export", choices=["graphml", "json", "safetensors"], help="also write each graph to DIR/graphs")
+    _prompt_options(parser)
     _model_options(parser)
+    _executor_options(parser)
     add = parser.add_argument_group("the trace", "A recipe sets them all; the others change it.").add_argument
     add("--recipe", choices=["default", "paper", "released"], help="the last two need --transcoders")
     add("--graph", choices=["flow", "direct", "feature"], help="what an edge is; flow is the fastest")
@@ -107,9 +149,10 @@ def _explain_options(parser: ArgumentParser) -> None:
         help="the logits to explain",
     )
     add("--pass-back", action="store_true", help="follow credit back through the generated reasoning")
+    add("--no-sentences", action="store_true", help="save the backward pass for each sentence of an answer")
     add("--transcoders", metavar="SOURCE", help="trace the features of this set in place of neurons")
 
-# %% ../../nbs/api/cli/main.ipynb #c0dec4db
+# %% ../../nbs/api/cli/main.ipynb #f294c306
 def _train_options(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("--out", type=_path, required=True, metavar="DIR", help="gets the set; a stopped run resumes from it")
@@ -120,10 +163,6 @@ def _train_options(parser: ArgumentParser) -> None:
     about = "train on these (default: the four benchmarks); `chains` is synthetic and needs no download"
     text("--dataset", action="extend", nargs="+", default=[], metavar="NAME", help=about)
     _model_options(parser)
-
-
-def _check_options(parser: ArgumentParser) -> None:
-    parser.add_argument("log", type=_path, metavar="LOG", help=_LOG)
 
 
 def _reproduce_options(parser: ArgumentParser) -> None:
@@ -141,15 +180,16 @@ def _reproduce_options(parser: ArgumentParser) -> None:
     )
     add("--out", type=_path, metavar="DIR", help="gets the rows, figures and tables (default: out/PROFILE)")
     add("--settings", type=_path, metavar="FILE", help="profiles to read in place of our settings.ini")
+    _executor_options(parser)
 
-# %% ../../nbs/api/cli/main.ipynb #53db2a06
+# %% ../../nbs/api/cli/main.ipynb #57812528
 def _parser() -> ArgumentParser:
     parser = _Parser("rag-circuits", "See, from inside a language model, where a RAG answer came from.")
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for name, run, options, about in [
         ("explain", _explain, _explain_options, "trace each answer of a log to its passages"),
-        ("check", _check, _check_options, "print a log as we read it; loads no model"),
+        ("check", _check, _log_options, "print a log as we read it; loads no model"),
         ("reproduce", _reproduce, _reproduce_options, "run the experiments and draw the figures"),
         ("train-transcoders", _train, _train_options, "train the transcoders that `--recipe paper` needs"),
     ]:

@@ -64,17 +64,20 @@ def _end_tokens(model: Model) -> set[int]:
     special = {i for i, token in model.tokenizer.added_tokens_decoder.items() if token.special}
     return special | set(declared if isinstance(declared, list) else [declared])
 
-# %% ../../nbs/api/models/generation.ipynb #160c04a1
+# %% ../../nbs/api/models/generation.ipynb #d445cf9b
+_WHOLE_TURN = 256  # tokens for an answer to the user's own prompt
 Tracing = bool | Literal["cache"]  # "cache" keeps only the keys and values
 
 
 class _Row:
     "One response in progress."
 
-    def __init__(self, model: Model, prompt: Prompt, style: Style, tape: Tape, ends: set[int]) -> None:
+    def __init__(
+        self, model: Model, prompt: Prompt, style: Style, tape: Tape, ends: set[int], one_line: bool
+    ) -> None:
         self.tokenizer, self.ends = model.tokenizer, ends
         self.prompt, self.style, self.tape = prompt, style, tape
-        self.stop = re.compile('[\n"]' if prompt.quoted else "\n")
+        self.stop = re.compile(('[\n"]' if prompt.quoted else "\n") if one_line else "(?!)")
         self.ids: list[int] = []
         self.final_from = 0 if style.prompt == "short" else None
         self.forced, self.cut_off = range(0), False
@@ -151,7 +154,7 @@ def _room(model: Model, prompt: Prompt, style: Style) -> int:
         + (style.reasoning_tokens + marker if style.prompt == "reasoning" else 0)
     )
 
-# %% ../../nbs/api/models/generation.ipynb #d9de69f2
+# %% ../../nbs/api/models/generation.ipynb #0c9b236c
 @torch.no_grad()
 def generate(
     model: Model,
@@ -160,6 +163,7 @@ def generate(
     *,
     for_tracing: Tracing = False,  # keep each forward pass, in `Response.tape`
     batch_size: int = 64,
+    one_line: bool = True,  # the final answer ends with its line, and not only with the model's turn
 ) -> Iterator[tuple[int, Response | InputError]]:
     "Yield each prompt's number and its greedy response as it finishes, or the reason that it does not fit."
     network, ends, waiting = model.network, _end_tokens(model), deque(enumerate(prompts))
@@ -174,7 +178,7 @@ def generate(
                 break
             number, prompt = waiting.popleft()
             try:
-                row = _Row(model, prompt, style, Tape(network, room, keep), ends)
+                row = _Row(model, prompt, style, Tape(network, room, keep), ends, one_line)
             except InputError as error:
                 yield number, error
                 continue
@@ -189,7 +193,7 @@ def generate(
             yield from ((n, row.finish(for_tracing)) for n, row, _, chunk in active if not chunk)
             active = [entry for entry in active if entry[3]]
 
-# %% ../../nbs/api/models/generation.ipynb #ba2b699f
+# %% ../../nbs/api/models/generation.ipynb #47a07c30
 def respond(
     model: Model,
     examples: Sequence[Example],
@@ -199,7 +203,7 @@ def respond(
     controls: Sequence[Control | None] | None = None,  # one for each example, in place of the style's
 ) -> Iterator[tuple[int, Response | InputError]]:
     "Yield each example's number with its logged or generated response, or with what is wrong with it."
-    numbers, prompts = [], []
+    waiting: dict[bool, dict[int, Prompt]] = {True: {}, False: {}}  # under our prompt, and under their own
     for number, example in enumerate(examples):
         own = style if controls is None else replace(style, control=controls[number])
         try:
@@ -210,7 +214,11 @@ def respond(
         if example.answer is not None:
             yield number, Response(prompt)
         else:
-            numbers.append(number)
-            prompts.append(prompt)
-    for i, response in generate(model, prompts, style, for_tracing=for_tracing):
-        yield numbers[i], response
+            waiting[example.prompt is None][number] = prompt
+    whole = replace(style, prompt="short", answer_tokens=max(style.answer_tokens, _WHOLE_TURN))
+    for ours, prompts in waiting.items():
+        numbers, rules = list(prompts), style if ours else whole
+        for i, response in generate(
+            model, [*prompts.values()], rules, for_tracing=for_tracing, one_line=ours
+        ):
+            yield numbers[i], response

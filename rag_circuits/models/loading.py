@@ -5,14 +5,14 @@
 # %% auto #0
 __all__ = ['DEFAULT_MODEL', 'Model', 'check_forward', 'load_model']
 
-# %% ../../nbs/api/models/loading.ipynb #5bf64f07
+# %% ../../nbs/api/models/loading.ipynb #9be679ce
 import copy
 import hashlib
 import json
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +25,7 @@ from .forward import Tape, feed
 from .kernels import fastest_dtype
 from .network import Network
 
-# %% ../../nbs/api/models/loading.ipynb #8b15b572
+# %% ../../nbs/api/models/loading.ipynb #4da551c4
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
 
@@ -68,6 +68,10 @@ class Model:
     def tested(self) -> bool:
         "Whether the architecture is one that our tests cover. Traces of any other are checked one by one."
         return self.hf.config.get_text_config().model_type in TESTED
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        "Another process loads the model for itself, once, and is not sent its weights."
+        return _load_again, tuple(self.identity.values())
 
     def __repr__(self) -> str:
         return "Model({model}, {dtype}, {device})".format(**self.identity)
@@ -218,7 +222,7 @@ def _probe(model: Model) -> None:
         ) from error
     check_forward(model, ids, stream)
 
-# %% ../../nbs/api/models/loading.ipynb #b7a8d537
+# %% ../../nbs/api/models/loading.ipynb #4eacc38d
 def load_model(
     source: str | Path | torch.nn.Module = DEFAULT_MODEL,  # a hub id, a folder, a loaded model or a bridge
     *,
@@ -248,4 +252,13 @@ def load_model(
         name, _revision(bridge.original_model), tokenizer or _tokenizer(origin, revision), hf, bridge, network
     )
     _probe(model)
+    return model
+
+
+@lru_cache(maxsize=1)
+def _load_again(name: str, revision: str, dtype: str, device: str) -> Model:
+    if (model := load_model(name, dtype=dtype, device=device)).revision != revision:
+        raise ModelError(
+            f"a worker found other weights under the name {name}; save the model where all can read it"
+        )
     return model

@@ -71,7 +71,7 @@ class _Draft:
         tokens = list(zip(pieces, self.log_probs, strict=True))
         return Reply(without_thinking("".join(pieces)), tokens, self.choices, self.cut_off)
 
-# %% ../../nbs/api/models/local_chat.ipynb #27f939af
+# %% ../../nbs/api/models/local_chat.ipynb #b8df5e6c
 _BATCH, _STEP_TOKENS, _RUNNING_BYTES, _KEPT_BYTES = 64, 1024, 2.5e9, 1.6e9
 
 
@@ -80,6 +80,9 @@ class LocalChat:
 
     def __init__(self, model: Model) -> None:
         self.model, self._cache = model, SharedCache(_KEPT_BYTES)
+
+    def __reduce__(self) -> tuple[type, tuple[Model]]:
+        return LocalChat, (self.model,)
 
     @property
     def identity(self) -> dict[str, str]:

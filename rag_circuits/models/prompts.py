@@ -5,11 +5,11 @@
 # %% auto #0
 __all__ = ['PROMPT_VERSION', 'MARKER', 'Style', 'conversation_ids', 'follow_up', 'build_prompt']
 
-# %% ../../nbs/api/models/prompts.ipynb #2ae79b54
+# %% ../../nbs/api/models/prompts.ipynb #e23ebc38
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from jinja2 import TemplateError
@@ -17,6 +17,7 @@ from jinja2 import TemplateError
 from ..core.control import Control
 from ..core.errors import InputError, ModelError, require_choice
 from ..core.example import Example, Passage
+from ..core.own_prompts import Part, own_conversation
 from ..core.prompt import Prompt, Region
 
 # %% ../../nbs/api/models/prompts.ipynb #57c15815
@@ -59,45 +60,39 @@ class Style:
         if min(self.reasoning_tokens, self.answer_tokens) < 1:
             raise InputError("the limits on reasoning and answer tokens must be at least 1")
 
-# %% ../../nbs/api/models/prompts.ipynb #fda4dfb9
-class _Part(NamedTuple):
-    text: str
-    region: Region = Region.TEMPLATE
-    passage: int = -1
-
-
-def _ask(example: Example, style: Style) -> list[_Part]:
-    question = [_Part("Question: "), _Part(example.question, Region.QUESTION)]
+# %% ../../nbs/api/models/prompts.ipynb #c2a47a87
+def _ask(example: Example, style: Style) -> list[Part]:
+    question = [Part("Question: "), Part(example.question, Region.QUESTION)]
     context = []
     for j, passage in enumerate(example.passages):
         text = f"{passage.title}: {passage.text}" if passage.title else passage.text
-        context += [_Part(f"\n[{j + 1}] "), _Part(text, Region.PASSAGE, j)]
+        context += [Part(f"\n[{j + 1}] "), Part(text, Region.PASSAGE, j)]
     if not context:
         return question
-    context.insert(0, _Part("Passages:"))
+    context.insert(0, Part("Passages:"))
     return (
-        [*question, _Part("\n\n"), *context] if style.question_first else [*context, _Part("\n\n"), *question]
+        [*question, Part("\n\n"), *context] if style.question_first else [*context, Part("\n\n"), *question]
     )
 
 
-def _messages(example: Example, style: Style) -> list[tuple[str, list[_Part]]]:
+def _messages(example: Example, style: Style) -> list[tuple[str, list[Part]]]:
     turns: list[tuple[str, str]] = [(turn.role, turn.text) for turn in example.history]
     if example.system is None:
         worked = "".join(part.text for part in _ask(_WORKED, style))
         turns = [("user", worked), ("assistant", _OPENING[style.prompt] + _REPLY[style.prompt]), *turns]
     system = _SYSTEM[style.prompt] if example.system is None else example.system
-    earlier = [(role, [_Part(text, Region.HISTORY)]) for role, text in turns]
-    return [("system", [_Part(system, Region.SYSTEM)]), *earlier, ("user", _ask(example, style))]
+    earlier = [(role, [Part(text, Region.HISTORY)]) for role, text in turns]
+    return [("system", [Part(system, Region.SYSTEM)]), *earlier, ("user", _ask(example, style))]
 
-# %% ../../nbs/api/models/prompts.ipynb #b8633bba
+# %% ../../nbs/api/models/prompts.ipynb #44c52d51
 def _skeleton(tokenizer: Any, roles: list[str]) -> str:
     slots = [{"role": role, "content": f"\ue000{i}\ue001"} for i, role in enumerate(roles)]
     if not tokenizer.chat_template:
         lines = [f"{slot['role'].title()}: {slot['content']}\n" for slot in slots]
         return f"{tokenizer.bos_token or tokenizer.eos_token or ''}{''.join(lines)}Assistant:"
-    folded = [{**slots[1], "content": f"{slots[0]['content']}\n\n{slots[1]['content']}"}, *slots[2:]]
+    folded = [{**slot, "content": f"{slots[0]['content']}\n\n{slot['content']}"} for slot in slots[1:2]]
     cause = "it leaves a message out"
-    for messages in (slots, folded):
+    for messages in (slots, folded + slots[2:]) if folded else (slots,):
         try:
             text: str = tokenizer.apply_chat_template(
                 messages,
@@ -114,15 +109,15 @@ def _skeleton(tokenizer: Any, roles: list[str]) -> str:
     raise InputError(f"the model's chat template can't hold this conversation: {cause}")
 
 
-def _filled(tokenizer: Any, messages: list[tuple[str, list[_Part]]]) -> list[_Part]:
+def _filled(tokenizer: Any, messages: list[tuple[str, list[Part]]]) -> list[Part]:
     pieces = re.split("\ue000(\\d+)\ue001", _skeleton(tokenizer, [role for role, _ in messages]))
     return [
         part
         for i, piece in enumerate(pieces)
-        for part in (messages[int(piece)][1] if i % 2 else [_Part(piece)])
+        for part in (messages[int(piece)][1] if i % 2 else [Part(piece)])
     ]
 
-# %% ../../nbs/api/models/prompts.ipynb #03268529
+# %% ../../nbs/api/models/prompts.ipynb #40679e61
 def _encode(tokenizer: Any, text: str, given: np.ndarray) -> tuple[list[int], list[int]]:
     "Token ids and where each ends. `given` marks the characters that are not the template's."
     special = {i for i, token in tokenizer.added_tokens_decoder.items() if token.special}
@@ -144,7 +139,7 @@ def _encode(tokenizer: Any, text: str, given: np.ndarray) -> tuple[list[int], li
     return ids, ends
 
 
-def _tokenise(tokenizer: Any, parts: list[_Part], n_passages: int) -> Prompt:
+def _tokenise(tokenizer: Any, parts: list[Part], n_passages: int) -> Prompt:
     text = "".join(part.text for part in parts)
     if broken := re.search(r"[\ud800-\udfff]", text):
         raise InputError(
@@ -162,11 +157,27 @@ def _tokenise(tokenizer: Any, parts: list[_Part], n_passages: int) -> Prompt:
         tuple(ids), pieces, tuple(p.region for p in owners), tuple(p.passage for p in owners), n_passages
     )
 
-# %% ../../nbs/api/models/prompts.ipynb #b7b12d67
+# %% ../../nbs/api/models/prompts.ipynb #d412bb0f
+def _own(tokenizer: Any, example: Example) -> list[Part]:
+    "A logged prompt that opens with a special token of this model has been through its template already."
+    assert example.prompt is not None
+    messages = own_conversation(example)
+    special = tuple(token.content for token in tokenizer.added_tokens_decoder.values() if token.special)
+    first = next(iter(messages[0][1]), Part(""))
+    if (
+        example.prompt.template
+        or len(messages) > 1
+        or first.region != Region.SYSTEM
+        or not first.text.startswith(special)
+    ):
+        return _filled(tokenizer, messages)
+    return [Part(part.text) if part.region == Region.SYSTEM else part for part in messages[0][1]]
+
+
 def conversation_ids(tokenizer: Any, messages: Sequence[tuple[str, str]], opening: str = "") -> list[int]:
     "The ids of any conversation, up to and with the `opening` of the model's next turn."
-    spoken = [(role, [_Part(text, Region.HISTORY)]) for role, text in messages]
-    return list(_tokenise(tokenizer, [*_filled(tokenizer, spoken), _Part(opening, Region.ANSWER)], 0).ids)
+    spoken = [(role, [Part(text, Region.HISTORY)]) for role, text in messages]
+    return list(_tokenise(tokenizer, [*_filled(tokenizer, spoken), Part(opening, Region.ANSWER)], 0).ids)
 
 
 def follow_up(tokenizer: Any, text: str) -> list[int]:
@@ -182,7 +193,10 @@ def build_prompt(tokenizer: Any, example: Example, style: Style | None = None) -
     style = style or Style()
     opening = _OPENING[style.prompt] if example.system is None else ""
     gap = " " if opening and not tokenizer.chat_template else ""
-    parts = [*_filled(tokenizer, _messages(example, style)), _Part(gap + opening)]
+    if example.prompt is None:
+        parts = [*_filled(tokenizer, _messages(example, style)), Part(gap + opening)]
+    else:
+        parts = _own(tokenizer, example)
     prompt = replace(_tokenise(tokenizer, parts, len(example.passages)), control=style.control)
     if example.answer is None:
         return prompt
@@ -191,7 +205,7 @@ def build_prompt(tokenizer: Any, example: Example, style: Style | None = None) -
             "the logged answer is empty, so there is nothing to trace; leave it out to generate one"
         )
     space = "" if prompt.text[-1].isspace() or prompt.quoted or example.answer[0].isspace() else " "
-    reply = _tokenise(tokenizer, [_Part(space + example.answer, Region.ANSWER)], 0)
+    reply = _tokenise(tokenizer, [Part(space + example.answer, Region.ANSWER)], 0)
     lead = r"(?is).*answer:(?=\s*\S)" if style.prompt == "reasoning" else ""  # up to the last marker
     after = found.end() if (found := re.match(lead, reply.text)) else 0
     final = len(prompt) + np.flatnonzero(np.cumsum([len(piece) for piece in reply.pieces]) > after)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Card', 'key_html', 'card_html']
 
-# %% ../../nbs/api/report/card.ipynb #7c939b09
+# %% ../../nbs/api/report/card.ipynb #566e9bb6
 from collections.abc import Mapping
 from dataclasses import dataclass
 from math import ceil
@@ -13,15 +13,17 @@ from typing import Any
 
 from markupsafe import Markup
 
+from ..core.answer_sources import AnswerSources
 from ..core.credit import Credit, Shares
 from ..core.example import Example
 from ..core.graph import Graph
 from ..metrics.structure import SIX
-from .markup import STYLE, template
+from .choices import choices, response_tokens
+from .markup import STYLE, script, script_json, template
 from .sketch import sketch
-from .words import Word, passage_words
+from .words import Word, passage_sentences
 
-# %% ../../nbs/api/report/card.ipynb #97cc312a
+# %% ../../nbs/api/report/card.ipynb #c911387e
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Card:
     "All that is shown of one explained answer."
@@ -34,27 +36,37 @@ class Card:
     metrics: Mapping[str, float]
     correct: bool | None = None
     cut_off: bool = False
+    sources: AnswerSources | None = None
+    notes: tuple[str, ...] = ()  # what a logged prompt lacked
 
     @property
     def verdict(self) -> str:
         "`correct`, `wrong`, `cut off`, or empty when there is no gold answer."
         return "cut off" if self.cut_off else {True: "correct", False: "wrong", None: ""}[self.correct]
 
-# %% ../../nbs/api/report/card.ipynb #eb7f893b
+    @property
+    def stand_in(self) -> bool:
+        "Whether the answer was logged, and the log does not name the traced model as its writer."
+        names = (self.example.metadata.get("model"), self.graph.info["model"])
+        writer, traced = (str(name).rstrip("/").split("/")[-1].casefold() for name in names)
+        return self.example.answer is not None and writer != traced
+
+# %% ../../nbs/api/report/card.ipynb #ea48af84
 _FLOOR, _FAINTEST = 0.05, 0.04
 _WORDS = template(
-    "{% for space, text, share, step in words %}{{ space }}{% if step %}"
-    """<mark class="rcx-{{ 'for' if share > 0 else 'against' }} rcx-{{ step }}" title="{{ share|signed }}">"""
-    "{{ text }}</mark>{% else %}{{ text }}{% endif %}{% endfor %}"
+    '{% for words in sentences %}<span class="rcx-sentence">{% for space, text, share, step in words %}'
+    "{{ space }}<mark{% if step %}"
+    """ class="rcx-{{ 'for' if share > 0 else 'against' }} rcx-{{ step }}" title="{{ share|signed }}\""""
+    "{% endif %}>{{ text }}</mark>{% endfor %}</span>{% endfor %}"
 )
 
 
-def _shaded(words: list[Word], strongest: float) -> Markup:
-    rows = []
-    for text, share in words:
-        size, core = abs(share) / strongest, text.lstrip()
-        rows.append((text.removesuffix(core), core, share, ceil(5 * size) if size >= _FAINTEST else 0))
-    return Markup(_WORDS.render(words=rows))
+def _shaded(sentences: list[list[Word]], strongest: float) -> Markup:
+    def row(word: Word) -> tuple[str, str, float, int]:
+        size, core = abs(word.share) / strongest, word.text.lstrip()
+        return word.text.removesuffix(core), core, word.share, ceil(5 * size) if size >= _FAINTEST else 0
+
+    return Markup(_WORDS.render(sentences=[map(row, words) for words in sentences]))
 
 
 def _bar(shares: Shares, share: float) -> dict[str, Any]:
@@ -62,17 +74,17 @@ def _bar(shares: Shares, share: float) -> dict[str, Any]:
     return {"share": share, "hue": "for" if share >= 0 else "against", "size": f"{abs(share) / largest:.3f}"}
 
 
-def _passages(card: Card) -> list[dict[str, Any]]:
-    passages, shares = card.example.passages, card.credit.shares
-    words = [passage_words(card.credit, j, passage) for j, passage in enumerate(passages)]
-    strongest = max([_FLOOR, *(abs(word.share) for title, text in words for word in title + text)])
-    return [
-        _bar(shares, share)
-        | {"passage": passage, "title": _shaded(title, strongest), "text": _shaded(text, strongest)}
-        for passage, share, (title, text) in zip(passages, shares.passages, words, strict=True)
-    ]
+def _passages(card: Card, split: list[list[list[Word]]]) -> list[dict[str, Any]]:
+    shares, rows = card.credit.shares, []
+    strongest = max([_FLOOR, *(abs(word.share) for own in split for words in own for word in words)])
+    for passage, share, own in zip(card.example.passages, shares.passages, split, strict=True):
+        title, text = (
+            _shaded(part, strongest) for part in (own[: bool(passage.title)], own[bool(passage.title) :])
+        )
+        rows.append(_bar(shares, share) | {"passage": passage, "title": title, "text": text})
+    return rows
 
-# %% ../../nbs/api/report/card.ipynb #5e81441f
+# %% ../../nbs/api/report/card.ipynb #d0ec8fc2
 _METRICS = {
     "dag_l": "longest path",
     "avg_deg": "edges at a node",
@@ -91,18 +103,24 @@ _TARGETS = {
 
 
 def _regions(card: Card) -> list[dict[str, Any]]:
-    earlier = ["worked example"] * (card.example.system is None) + ["earlier turns"] * bool(
-        card.example.history
+    example = card.example
+    earlier = ["worked example"] * (example.system is None and example.prompt is None)
+    earlier += ["earlier turns"] * bool(
+        example.history or (example.prompt and card.credit.shares.regions["history"])
     )
     names = {
         "question": "Question",
-        "system": "System message",
+        "system": "Your instructions" if example.prompt else "System message",
         "history": ", ".join(earlier).capitalize(),
         "answer": "Its own words",
         "template": "Formatting",
     }
     shares = card.credit.shares
-    return [_bar(shares, shares.regions[region]) | {"name": name} for region, name in names.items() if name]
+    return [
+        _bar(shares, shares.regions[region]) | {"name": name, "region": region}
+        for region, name in names.items()
+        if name
+    ]
 
 
 def _settings(info: Mapping[str, Any]) -> dict[str, str]:
@@ -111,30 +129,39 @@ def _settings(info: Mapping[str, Any]) -> dict[str, str]:
     return {
         "Model": f"{info['model']} ({info['revision'][:8]})",
         "Number type": f"{info['dtype']} on {info['device']}",
-        "Prompt": info["prompt"],
         "Method": f"{info['graph']} graph on {info['basis']}, {info['view']} view",
         "Target": _TARGETS[info["target"]] + ", credit passed back" * info["pass_back"],
         "Pruning": f"to {info['share']:.0%}{cap}{residual if cap else ''}",
     }
 
-# %% ../../nbs/api/report/card.ipynb #f1112212
+# %% ../../nbs/api/report/card.ipynb #61b64ec7
+_PROMPTS = {
+    "logged": "Traced on the prompt as it was logged.",
+    "template": "Traced on your template.",
+    "short": "Traced on our prompt for a short answer.",
+    "reasoning": "Traced on our prompt for step-by-step reasoning.",
+}
 _HEAD = """\
+{% macro spelled(text) %}{% for t, piece in tokens %}<span data-token="{{ t }}">{{ piece }}</span>\
+{% else %}{{ text }}{% endfor %}{% endmacro %}
 <div>
 {% if anchor %}<p class="rcx-note">id <bdi>{{ example.id }}</bdi></p>{% endif %}
 <div class="rcx-row"><p class="rcx-question rcx-text" role="heading" aria-level="2">{{ example.question }}</p>
 {{ card.verdict|verdict }}</div></div>
 {% if card.response != card.answer %}
-<div><p class="rcx-label">Response</p><p class="rcx-text">{{ card.response }}</p></div>
+<div><p class="rcx-label">Response</p><p class="rcx-text">{{ spelled(card.response) }}</p></div>
 {% endif %}
 <div class="rcx-columns"><div class="rcx-main">
 <p class="rcx-label">{{ "Generated" if example.answer is none else "Logged" }} answer</p>
-<p class="rcx-answer rcx-text">{{ card.answer }}</p>
+<p class="rcx-answer rcx-text">{{ spelled(card.answer) if card.response == card.answer else card.answer }}</p>
+{% for note in card.notes %}<p class="rcx-warning">{{ note }}</p>{% endfor %}
 {% if card.credit.prompt.control %}<p class="rcx-note">It was read under attention control.</p>{% endif %}
 {% if card.cut_off %}<p class="rcx-note">It reached the token limit, so it is not graded.</p>{% endif %}
-{% if example.answer is not none %}
-<p class="rcx-note">{{ info.model.rstrip("/").split("/")[-1] }} stands in for whichever model wrote this
-answer: the shares show what it would draw on to write the same words.</p>
-{% endif %}
+<p class="rcx-note">{{ prompts[info.prompt] }}
+{% if card.stand_in %}
+{{ info.model.rstrip("/").split("/")[-1] }} stands in for
+<bdi>{{ example.metadata.get("model") or "whichever model wrote this answer" }}</bdi>: the shares show what it
+would draw on to write the same words.{% endif %}</p>
 </div>
 {% if example.golds %}
 <div class="rcx-side"><p class="rcx-label">Gold answer</p>
@@ -144,11 +171,12 @@ answer: the shares show what it would draw on to write the same words.</p>
 </div>
 """
 
-# %% ../../nbs/api/report/card.ipynb #fdc789f8
+# %% ../../nbs/api/report/card.ipynb #dfc64982
 _CREDIT = """\
 {% macro share(row) %}
 <span class="rcx-share"><span class="rcx-bar"></span><b>{{ row.share|signed }}</b></span>
 {% endmacro %}
+<div class="rcx-controls"></div>
 <div class="rcx-columns"><div class="rcx-main"><p class="rcx-label">Passages</p>
 {% if not passages %}<p>No passages were retrieved, so the model had only the rest of the prompt.</p>
 {% elif info.cut_passages %}<p>This method cuts the passages out before tracing, so they get no credit.</p>
@@ -163,7 +191,8 @@ _CREDIT = """\
 {% endfor %}
 </div><div class="rcx-side"><p class="rcx-label">Rest of the prompt</p>
 {% for row in regions %}
-<div class="rcx-row rcx-region rcx-{{ row.hue }}" style="--size: {{ row.size }}">
+<div class="rcx-row rcx-region rcx-{{ row.hue }}" data-region="{{ row.region }}"
+ style="--size: {{ row.size }}">
 <span>{{ row.name }}</span>{{ share(row) }}</div>
 {% endfor %}
 {% if info.basis == "transcoders" %}
@@ -177,7 +206,7 @@ _STRUCTURE = """\
 <div class="rcx-columns"><div class="rcx-main">
 <p class="rcx-label">Graph: {{ "{:,}".format(card.graph.nodes|length) }} nodes,
 {{ "{:,}".format(card.graph.edges|length) }} edges</p>
-<div class="rcx-sketch">{{ picture }}</div></div>
+<div class="rcx-sketch"></div></div>
 <div class="rcx-side"><p class="rcx-label">Graph metrics</p>
 {% for metric in six %}
 <div class="rcx-row rcx-metric"><span>{{ metric.label }}
@@ -185,9 +214,13 @@ _STRUCTURE = """\
 <span>{{ card.metrics[metric.name]|measured }}</span></div>
 {% endfor %}
 </div></div>
+{% if example.metadata %}<details><summary class="rcx-note">Other fields</summary><dl class="rcx-facts">
+{% for name, value in example.metadata.items() %}
+<div><dt><bdi>{{ name }}</bdi></dt><dd><bdi>{{ value|string }}</bdi></dd></div>
+{% endfor %}</dl></details>{% endif %}
 """
 
-# %% ../../nbs/api/report/card.ipynb #1c52905c
+# %% ../../nbs/api/report/card.ipynb #203f43d5
 _KEY = template("""\
 <p class="rcx-key"><mark class="rcx-for rcx-5">strongly for</mark> <mark class="rcx-for rcx-2">for</mark>
 <mark class="rcx-against rcx-2">against</mark> <mark class="rcx-against rcx-5">strongly against</mark>
@@ -195,15 +228,15 @@ _KEY = template("""\
 <p class="rcx-note">A <b>share</b> is the part of the model's push toward its answer that traces back to a
 passage, or to another part of the prompt. Signs aside, an answer's shares add up to 100%. They show what
 the model drew on, not whether it was right to, nor why it looked there. A low share for the passages does
-not prove that the answer came from memory: only removing them can. In a <b>graph</b>, dots are the tokens
-and layers that sent the most, and lines are the heaviest edges.</p>
+not prove that the answer came from memory: only removing them can. In a <b>graph</b>, lines are the heaviest
+edges, and dots are the tokens and layers that they join.</p>
 <dl class="rcx-facts">
 {% for name, value in settings.items() %}<div><dt>{{ name }}</dt><dd>{{ value }}</dd></div>{% endfor %}
 </dl>""")
 _CARD = template(
     '<section class="rcx-card"{% if anchor %} id="{{ anchor }}"{% endif %}>\n'
     + (_HEAD + _CREDIT + _STRUCTURE)
-    + "{{ key }}</section>"
+    + '{{ key }}<script type="application/json">{{ data }}</script></section>'
 )
 
 
@@ -219,12 +252,14 @@ def card_html(
     | None = None,  # its place in a report, which has the style sheet and the key; None stands alone
 ) -> Markup:
     "One answer as HTML."
-    parts = {"passages": _passages(card), "regions": _regions(card), "picture": sketch(card.graph)}
+    split = [passage_sentences(card.credit, j, passage) for j, passage in enumerate(card.example.passages)]
+    words = [word.tokens for own in split for sentence in own for word in sentence]
+    sentences = [[t for word in sentence for t in word.tokens] for own in split for sentence in own]
+    data = {"choices": choices(card.credit, card.sources, words, sentences), "graph": sketch(card.graph)}
+    parts = {"passages": _passages(card, split), "regions": _regions(card), "data": script_json(data)}
     about = {"card": card, "example": card.example, "info": card.graph.info, "six": SIX, "meanings": _METRICS}
+    about |= {"prompts": _PROMPTS, "tokens": response_tokens(card.credit.prompt, card.response)}
     html = Markup(_CARD.render(**parts, **about, anchor=anchor, key="" if anchor else key_html(card)))
     # Without the last two classes, a notebook would set the text between two prices as mathematics.
-    return (
-        html
-        if anchor
-        else Markup('<div class="rcx tex2jax_ignore mathjax_ignore">{}{}</div>').format(STYLE, html)
-    )
+    alone = Markup('<div class="rcx tex2jax_ignore mathjax_ignore">{}{}<script>{}</script></div>')
+    return html if anchor else alone.format(STYLE, html, script("card"))

@@ -5,116 +5,50 @@
 # %% auto #0
 __all__ = ['sketch']
 
-# %% ../../nbs/api/report/sketch.ipynb #13890728
+# %% ../../nbs/api/report/sketch.ipynb #096a88c8
 from itertools import groupby
 from typing import Any
 
 import numpy as np
-from markupsafe import Markup
-from numpy.typing import NDArray
 
+from ..core.answer_sources import response_span
 from ..core.graph import Graph, NodeKind
 from ..core.prompt import Prompt, Region
-from .markup import template
 from .words import word_at
 
-# %% ../../nbs/api/report/sketch.ipynb #99f67d6e
-_LEFT, _RIGHT, _TOP, _BOTTOM = 36, 632, 18, 168
-_DOTS, _EDGES, _NAMES = 60, 24, 5
+# %% ../../nbs/api/report/sketch.ipynb #18795470
+_EDGES, _EACH = 80, 3
 
 
-def _boundaries(prompt: Prompt) -> NDArray[np.float64]:
-    "Where each token starts along the axis, and where the last one ends."
-    asked = [t for t, region in enumerate(prompt.regions) if region in (Region.PASSAGE, Region.QUESTION)]
-    knots = [0, min(asked, default=0), max(asked, default=0) + 1, len(prompt)]
-    tail = np.clip((len(prompt) - knots[2]) / (len(prompt) - knots[1]), 0.18, 0.4)
-    across: NDArray[np.float64] = np.interp(np.arange(len(prompt) + 1), knots, [0, 0.13, 1 - tail, 1])
-    return _LEFT + (_RIGHT - _LEFT) * across
-
-
-def _bands(prompt: Prompt, x: NDArray[np.float64]) -> list[tuple[float, float, str]]:
-    "The left end, width and label of each passage, of the question, and of the response."
+def _bands(prompt: Prompt) -> list[tuple[int, int, str]]:
+    "The start, end and label of each passage, of the question, and of the response."
     bands, start = [], 0
     for (region, passage), tokens in groupby(zip(prompt.regions, prompt.passage, strict=True)):
         end = start + len(list(tokens))
-        label, width = f"[{passage + 1}]" if passage >= 0 else region.value, x[end] - x[start]
         if region in (Region.PASSAGE, Region.QUESTION, Region.ANSWER):
-            fits = [text for text in (label, label[0].upper().strip("[")) if 5 * len(text) < width + 4]
-            bands.append((x[start], width, fits[0] if fits else ""))
+            bands.append((start, end, f"[{passage + 1}]" if passage >= 0 else region.value))
         start = end
     return bands
 
-# %% ../../nbs/api/report/sketch.ipynb #78b03293
-def _names(dots: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    named: list[dict[str, Any]] = []
-    for dot in dots[: 3 * _NAMES]:
-        text = dot["token"][:16]
-        half = 3.6 * len(text)
-        x, y = np.clip(dot["x"], _LEFT + half, _RIGHT - half), dot["y"] - dot["r"] - 3
-        clear = all(abs(x - n["x"]) > half + n["half"] + 3 or abs(y - n["y"]) > 12 for n in named)
-        if clear and any(map(str.isalnum, text)) and all(text != n["text"] for n in named):
-            named.append({"x": x, "y": max(y, 10), "half": half, "text": text})
-    return named[:_NAMES]
 
-
-_SVG = template("""\
-<svg viewBox="0 0 640 192" role="img" aria-label="The attribution graph by position and layer">
-{% for x, width, label in bands %}
-<rect x="{{ x|round(1) }}" y="8" width="{{ width|round(1) }}" height="166" rx="2"/>
-<text x="{{ (x + width / 2)|round(1) }}" y="188" text-anchor="middle">{{ label }}</text>
-{% endfor %}
-<text x="36" y="188">instructions</text><line x1="36" x2="632" y1="174" y2="174"/>
-{% for y, layer in ticks %}
-<text x="30" y="{{ (y + 4)|round(1) }}" text-anchor="end">{{ layer }}</text>
-{% endfor %}
-{% if ticks %}<text transform="translate(10 93) rotate(-90)" text-anchor="middle">layer</text>{% endif %}
-{% for path, width, hue in curves %}
-<path class="rcx-{{ hue }}" stroke-width="{{ width|round(1) }}" d="{{ path }}"/>
-{% endfor %}
-{% for d in dots %}
-<circle class="rcx-{{ d.hue }}" cx="{{ d.x|round(1) }}" cy="{{ d.y|round(1) }}" r="{{ d.r|round(1) }}">\
-<title>{{ d.token }}</title></circle>
-{% endfor %}
-{% for n in names %}
-<text class="rcx-token" x="{{ n.x|round(1) }}" y="{{ n.y|round(1) }}" text-anchor="middle">{{ n.text }}</text>
-{% endfor %}
-</svg>""")
-
-# %% ../../nbs/api/report/sketch.ipynb #6f96a719
-def _hue(weight: float) -> str:
-    return "for" if weight >= 0 else "against"
-
-
-def _curve(x: NDArray[np.float64], y: NDArray[np.float64], lift: float) -> str:
-    peak = max(y.mean() - lift * abs(x[1] - x[0]), -_TOP)
-    return f"M{x[0]:.0f} {y[0]:.0f}Q{x.mean():.0f} {peak:.0f} {x[1]:.0f} {y[1]:.0f}"
-
-
-def sketch(graph: Graph) -> Markup:
-    "The graph as inline SVG, for use under `STYLE`. Empty if it has no prompt, or no edge to draw."
+def sketch(graph: Graph) -> dict[str, Any] | None:
+    "Nodes as position, layer and word, and edges from cause to effect. None if there is nothing to draw."
     nodes, prompt = graph.nodes, graph.prompt
     edges = graph.edges[~graph.edges["residual"] & (graph.edges["weight"] != 0)]
     if prompt is None or not len(edges):
-        return Markup()
-    cause, effect, weight = edges["source"], edges["target"], edges["weight"].astype(float)
-    if graph.info.get("reverse"):
-        cause, effect = effect, cause
-    bounds, layered = _boundaries(prompt), bool((nodes["kind"] != NodeKind.TOKEN).any())
-    top = max(int(nodes["layer"].max()), 0)
-    heights = np.linspace(_BOTTOM, _TOP, top + 2)  # embeddings are at layer -1
-    x, y = ((bounds[:-1] + bounds[1:]) / 2)[nodes["position"]], heights[nodes["layer"] + 1]
-    sent, signed = np.bincount(cause, np.abs(weight)), np.bincount(cause, weight)
-    dots = [
-        {"x": x[n], "y": y[n], "r": 1 + 6 * (sent[n] / sent.max()) ** 0.5, "hue": _hue(signed[n])}
-        | {"token": word_at(prompt, int(nodes["position"][n]))}
-        for n in np.argsort(-sent, kind="stable")[: min(_DOTS, np.count_nonzero(sent))]
-    ]
-    curves = []
-    for e in np.argsort(-np.abs(weight), kind="stable")[:_EDGES]:
-        ends, width = [cause[e], effect[e]], abs(weight[e]) / np.abs(weight).max()
-        curves.append(
-            (_curve(x[ends], y[ends], 0.04 if layered else 0.6), 0.5 + 2.5 * width, _hue(weight[e]))
-        )
-    ticks = [(heights[n + 1], n) for n in range(0, top + 1, max(1, -(-top // 5)))] if layered else []
-    bands = _bands(prompt, bounds)
-    return Markup(_SVG.render(bands=bands, ticks=ticks, curves=curves, dots=dots, names=_names(dots)))
+        return None
+    edges = edges[np.argsort(-np.abs(edges["weight"]), kind="stable")]
+    ends = np.array([edges["source"], edges["target"]])[:: -1 if graph.info.get("reverse") else 1]
+    kept, into = np.arange(len(edges)) < _EDGES, nodes["position"][ends[1]]
+    for t in response_span(prompt):
+        kept[np.flatnonzero(into == t - 1)[:_EACH]] = True
+    used, places = np.unique(ends[:, kept], return_inverse=True)
+    weights = (edges["weight"][kept].astype(float) / abs(float(edges["weight"][0]))).round(3)
+    words = {t: word_at(prompt, t) for t in set(nodes["position"][used].tolist())}
+    return {
+        "nodes": [(t, layer, words[t]) for t, layer in nodes[used][["position", "layer"]].tolist()],
+        "edges": list(zip(*places.reshape(2, -1).tolist(), weights.tolist(), strict=True)),
+        "bands": _bands(prompt),
+        "length": len(prompt),
+        "layered": bool((nodes["kind"] != NodeKind.TOKEN).any()),
+    }

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['save_table']
 
-# %% ../../nbs/api/report/tables.ipynb #26c32121
+# %% ../../nbs/api/report/tables.ipynb #d9fff5db
 import csv
 from dataclasses import asdict
 from pathlib import Path
@@ -15,9 +15,10 @@ import numpy as np
 import pandas as pd
 
 from ..core.resources import atomic_write
+from .cells import csv_cell
 from ..stats.estimate import Estimate
 
-# %% ../../nbs/api/report/tables.ipynb #5ca87ca4
+# %% ../../nbs/api/report/tables.ipynb #6acbe654
 _Column = tuple[str, list[Any]]  # a heading and its cells
 
 
@@ -36,9 +37,7 @@ def _is_blank(cell: object) -> bool:
 
 
 def _csv_cell(cell: object) -> object:
-    if isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@")):
-        return f"'{cell}"
-    return "" if _is_blank(cell) else cell
+    return "" if _is_blank(cell) else csv_cell(cell)
 
 
 def _write_csv(columns: list[_Column], path: Path) -> None:

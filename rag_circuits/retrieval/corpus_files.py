@@ -15,7 +15,10 @@ from ..core.example import Passage
 from ..data.files import read_records
 from .corpus import Corpus
 
-# %% ../../nbs/api/retrieval/corpus_files.ipynb #8bef77b4
+# %% ../../nbs/api/retrieval/corpus_files.ipynb #9d02cc26
+_TEXT = ("text", "contents", "page_content")
+
+
 def _paragraphs(folder: Path) -> Iterator[Passage]:
     for path in sorted(p for p in folder.rglob("*") if p.suffix.lower() in (".txt", ".md") and p.is_file()):
         try:
@@ -27,9 +30,9 @@ def _paragraphs(folder: Path) -> Iterator[Passage]:
 
 
 def _table(path: Path) -> Iterator[Passage]:
-    for record in read_records(path):
+    for record in read_records(path, known=lambda name: name.lower() in (*_TEXT, "title")):
         fields = {name.lower(): value for name, value in record.fields.items()}
-        text = next((fields[name] for name in ("text", "contents", "page_content") if name in fields), None)
+        text = next((fields[name] for name in _TEXT if name in fields), None)
         if not isinstance(text, str):
             raise InputError(f"{record.where}: {record.problem or 'no text, contents or page_content'}")
         source = fields.get("source", fields.get("id"))

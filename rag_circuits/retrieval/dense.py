@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['DEFAULT_ENCODER', 'Encoder', 'embed', 'DenseRetriever']
 
-# %% ../../nbs/api/retrieval/dense.ipynb #24b86dc5
+# %% ../../nbs/api/retrieval/dense.ipynb #e867ec1a
 from collections.abc import Iterator, Sequence
-from functools import cached_property
+from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -19,28 +20,29 @@ from .corpus import Corpus, Retrieved, best, take
 from ..runs.map import run_map
 from ..runs.store import Store, make_key
 
-# %% ../../nbs/api/retrieval/dense.ipynb #e92d1f1b
+# %% ../../nbs/api/retrieval/dense.ipynb #50ee54de
 DEFAULT_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 
 
+@cache
+def _load(name: str) -> Any:
+    from sentence_transformers import SentenceTransformer
+
+    try:
+        return SentenceTransformer(name)
+    except (OSError, ValueError) as error:
+        raise ModelError(f"can't load the encoder {name!r}: {str(error).splitlines()[0]}") from error
+
+
+@dataclass(frozen=True)
 class Encoder:
     "A sentence-transformers model, loaded when it is first needed."
 
-    def __init__(self, name: str = DEFAULT_ENCODER) -> None:
-        self.name = name
-
-    @cached_property
-    def _model(self) -> Any:
-        from sentence_transformers import SentenceTransformer
-
-        try:
-            return SentenceTransformer(self.name)
-        except (OSError, ValueError) as error:
-            raise ModelError(f"can't load the encoder {self.name!r}: {str(error).splitlines()[0]}") from error
+    name: str = DEFAULT_ENCODER
 
     def __call__(self, texts: Sequence[str]) -> np.ndarray:
         "One unit vector for each text."
-        vectors = self._model.encode(
+        vectors = _load(self.name).encode(
             list(texts), batch_size=16, normalize_embeddings=True, show_progress_bar=False
         )
         return np.asarray(vectors, np.float32)

@@ -31,7 +31,7 @@ def _failure(error: Exception) -> Failure:
         text = f"{type(error).__name__}: {text}".removesuffix(": ")
     return Failure(text, "".join(format_exception(error)))
 
-# %% ../../nbs/api/runs/map.ipynb #bd85c1a9
+# %% ../../nbs/api/runs/map.ipynb #4918bb24
 _Item = TypeVar("_Item")
 _Outcome = Mapping[str, Any] | Exception
 
@@ -42,7 +42,7 @@ def run_map(
     *,
     store: Store,
     key: Callable[[_Item], str],  # covers all that affects the record; equal keys are computed once
-    label: str,  # shown beside the progress bar
+    label: str | None,  # shown beside the progress bar; None draws none
 ) -> list[dict[str, Any] | Failure]:
     "One record or `Failure` for each item, in order, computing only those that `store` lacks."
     keyed = [(key(item), item) for item in items]

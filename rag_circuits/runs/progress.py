@@ -5,12 +5,12 @@
 # %% auto #0
 __all__ = ['progress']
 
-# %% ../../nbs/api/runs/progress.ipynb #8fa83fea
+# %% ../../nbs/api/runs/progress.ipynb #ec306f79
 import io
 import os
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from tqdm import tqdm
@@ -52,16 +52,20 @@ def _screen() -> Iterator[Any]:
         with os.fdopen(descriptor, "w", errors="replace", closefd=False) as terminal:
             yield terminal
 
-# %% ../../nbs/api/runs/progress.ipynb #767650bb
+# %% ../../nbs/api/runs/progress.ipynb #45c22594
 @contextmanager
 def progress(
-    label: str,
+    label: str | None,  # None draws no bar
     total: int,
     *,
     done: int = 0,  # items finished earlier, which do not count toward the rate
-) -> Iterator[Callable[[], object]]:
-    "Show a bar with the time left; yield the function to call after each item. `TQDM_DISABLE=1` hides it."
-    with _screen() as screen:
+    file: Any = None,  # where to draw; by default where a person is watching
+) -> Iterator[Callable[..., object]]:
+    "Show a bar with the time left; yield the function that counts finished items. `TQDM_DISABLE=1` hides it."
+    if label is None:
+        yield lambda *_: None
+        return
+    with _screen() if file is None else nullcontext(file) as screen:
         pause = 0.2 if isinstance(screen, _CellOutput) or screen.isatty() else 30
         with tqdm(
             desc=label, total=total, initial=done, file=screen, smoothing=0, miniters=1, mininterval=pause

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['open_chat', 'open_judge', 'Asker']
 
-# %% ../../nbs/api/study/asking.ipynb #17c9bf7f
+# %% ../../nbs/api/study/asking.ipynb #ae3978a8
 import hashlib
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -23,6 +23,7 @@ from ..models.chat import Chat
 from ..models.endpoint import Endpoint
 from ..models.model_judge import Judge
 from ..models.token_f1 import token_f1
+from ..runs.executors import Executor, chunked
 from ..runs.progress import progress
 from .retrieval import about
 
@@ -43,7 +44,7 @@ def open_judge(model: str = "", endpoint: str = "") -> Judge:
         raise InputError("a judge model needs both `judge` and `judge_endpoint`")
     return Judge(Endpoint(model, endpoint, key_variable="JUDGE_API_KEY") if model else None)
 
-# %% ../../nbs/api/study/asking.ipynb #3802c7ff
+# %% ../../nbs/api/study/asking.ipynb #df6fa5f9
 _BATCH = 12
 
 
@@ -53,7 +54,6 @@ class Asker:
 
     chat: Chat
     judge: Judge = field(default_factory=Judge)
-    _problems: list[str] = field(default_factory=list, init=False, repr=False)
 
     def rows(
         self,
@@ -64,9 +64,9 @@ class Asker:
         "A row for each answer, with its grades and signals. A failed answer keeps its row, ungraded."
         pairs = list(zip(answers, examples, strict=True))
         graded = {i: (a.text, e) for i, (a, e) in enumerate(pairs) if not a.problem}
-        self._problems.extend(a.problem for a in answers if a.problem)
         rows = pd.DataFrame(map(about, examples)).assign(
             model=self.chat.identity["model"],
+            problem=pd.Series([a.problem for a in answers], dtype=object),
             correct=pd.Series(self.judge(list(graded.values())), list(graded), "boolean"),
             f1=[np.nan if a.problem else token_f1(a.text, e.golds) for a, e in pairs],
             answer_hash=[
@@ -83,19 +83,19 @@ class Asker:
         **settings: Any,
     ) -> pd.DataFrame:
         "The rows of all batches, with their provenance."
-        if not examples:
-            raise InputError(f"{label}: there are no questions")
-        parts = []
-        self._problems.clear()
+        executor, parts = Executor.current(), []
+        if not (examples := list(executor.own(examples))):
+            raise InputError(f"{label}: this run has no questions; use fewer shards, or more questions")
+        batches = list(chunked(examples, _BATCH))
         with progress(label, len(examples)) as advance:
-            for start in range(0, len(examples), _BATCH):
-                parts.append(work(batch := examples[start : start + _BATCH]))
-                for _ in batch:
-                    advance()
+            for batch, part in zip(batches, executor.map(work, batches), strict=True):
+                parts.append(part)
+                advance(len(batch))
         rows = pd.concat(parts, ignore_index=True)
-        if self._problems:
-            summary = f"{label}: {len(self._problems)} answers are ungraded; the first: {self._problems[0]}"
-            if rows["f1"].isna().all():
+        # A server's message can quote the question, so it is shown and not stored.
+        if "problem" in rows and len(problems := rows.pop("problem").dropna()):
+            summary = f"{label}: {len(problems)} answers are ungraded; the first: {problems.iloc[0]}"
+            if len(problems) == len(rows):
                 raise ModelError(summary)
             warnings.warn(summary, stacklevel=2)
         rows.attrs["provenance"] = {**self.chat.identity, "judge": self.judge.name, **settings}

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['answer_key', 'responses', 'cached_traces']
 
-# %% ../../nbs/api/study/cache.ipynb #7f7e4c38
+# %% ../../nbs/api/study/cache.ipynb #6d5e8b25
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
 
@@ -16,6 +16,7 @@ from ..core.credit import Credit
 from ..core.errors import InputError
 from ..core.example import Example
 from ..core.graph_files import load_graph, save_graph
+from ..core.own_prompts import own_conversation
 from ..core.prompt import Prompt
 from ..models.forward import record_prompt
 from ..models.generation import Response, Tracing, respond
@@ -26,11 +27,13 @@ from ..tracing.method import TRACE_VERSION, Method
 from ..tracing.trace import Trace, finish_graph, trace
 from ..tracing.transcoders import TranscoderSet
 
-# %% ../../nbs/api/study/cache.ipynb #e2912890
+# %% ../../nbs/api/study/cache.ipynb #48d94554
 def answer_key(model: Model, example: Example, style: Style) -> str:
     "The key of a model's response to an example."
     passages = [(passage.title, passage.text) for passage in example.passages]
     read = [example.system, example.history, passages, example.question, example.answer]
+    if example.prompt is not None:
+        read += [example.prompt.template, own_conversation(example)]
     return make_key(
         model=model.identity,
         tokenizer=model.tokenizer_digest,

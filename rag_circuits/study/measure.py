@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Measurement', 'measure']
 
-# %% ../../nbs/api/study/measure.ipynb #16b9349c
+# %% ../../nbs/api/study/measure.ipynb #fb1234aa
 import hashlib
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -22,6 +22,7 @@ from ..models.generation import Response, Tracing
 from ..models.judge import JUDGE_VERSION, contains, is_correct
 from ..models.loading import Model
 from ..models.prompts import PROMPT_VERSION, Style
+from ..runs.executors import Executor, spread
 from ..runs.map import Failure, run_map
 from ..runs.store import Store, make_key
 from .cache import answer_key, responses
@@ -68,7 +69,7 @@ def _frame(model: Model, style: Style, done: list[tuple[_Asked, dict[str, Any]]]
     rows = pd.DataFrame([{**about[i], **row} for i, (_, record) in enumerate(done) for row in record["rows"]])
     return rows.astype({"correct": "boolean", "contains_gold": "boolean"})
 
-# %% ../../nbs/api/study/measure.ipynb #10767de3
+# %% ../../nbs/api/study/measure.ipynb #8632f174
 def measure(
     name: str,
     measurement: Measurement,
@@ -101,12 +102,16 @@ def measure(
         return make_key(answer=answer, settings=settings, gold=item[0].gold, version=TRACE_VERSION, **own)
 
     asked = list(zip(examples, controls or [style.control] * len(examples), strict=True))
-    results = list(zip(asked, run_map(asked, work, store=Store(name), key=key, label=name), strict=True))
+    executor = Executor.current()
+    if not (own_ids := set(executor.own(dict.fromkeys(example.id for example in examples)))):
+        raise InputError(f"{name}: this run has no questions; use fewer shards, or more questions")
+    asked = [item for item in asked if item[0].id in own_ids]
+    records = run_map(asked, spread(work, executor), store=Store(name), key=key, label=name)
+    results = list(zip(asked, records, strict=True))
     failed = {item[0].id: result.message for item, result in results if isinstance(result, Failure)}
     if failed:
         first = next(iter(failed.values()))
-        questions = len({example.id for example in examples})
-        summary = f"{name}: {len(failed)} of {questions} questions failed, first with: {first}"
+        summary = f"{name}: {len(failed)} of {len(own_ids)} questions failed, first with: {first}"
         if all(isinstance(result, Failure) for _, result in results):
             raise RagCircuitsError(summary)
         warnings.warn(summary, stacklevel=2)

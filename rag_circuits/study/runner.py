@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['reproduce']
 
-# %% ../../nbs/api/study/runner.ipynb #7dbbffa9
+# %% ../../nbs/api/study/runner.ipynb #8d1821af
 import os
 import sys
 import time
@@ -13,6 +13,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
+from unittest.mock import patch
 
 import papermill
 from jupyter_client.kernelspec import KernelSpec, KernelSpecManager
@@ -21,6 +22,7 @@ from nbclient.exceptions import DeadKernelError
 from tqdm import tqdm
 
 from ..core.errors import InputError, RagCircuitsError
+from ..runs.executors import Executor
 from .profiles import Step, plan
 
 # %% ../../nbs/api/study/runner.ipynb #6850ec43
@@ -94,7 +96,7 @@ def _prepare(steps: Sequence[Step], out: Path) -> None:
     except OSError as error:
         raise InputError(f"can't write to {out}: {error.strerror}") from error
 
-# %% ../../nbs/api/study/runner.ipynb #70f3b0d8
+# %% ../../nbs/api/study/runner.ipynb #d8822b76
 def reproduce(
     profile: str,  # a section of settings.ini, such as "quick"
     *,
@@ -102,10 +104,15 @@ def reproduce(
     parameters: Mapping[str, Any] | None = None,  # override the profile: text, or values of the right type
     out: str | os.PathLike[str] | None = None,  # None is out/<profile>
     settings: str | os.PathLike[str] | None = None,  # a file to read in place of our settings.ini
+    executor: Executor | None = None,
 ) -> Path:
     "Run the experiments and then the paper, and return the run's folder."
     steps = plan(profile, only=only, parameters=parameters, settings=settings)
     folder = Path(Path("out", profile) if out is None else out).absolute()
+    if (executor := executor or Executor()).shards > 1:
+        # A shard fills the cache. A run with no shard then finds every answer there, and draws the paper.
+        steps = [step for step in steps if step.stage != "paper" and "questions" in step.defaults]
+        folder /= f"shard-{executor.shard}-of-{executor.shards}"
     _prepare(steps, folder)
     start, sources = time.monotonic(), []
     for number, step in enumerate(steps, 1):
@@ -116,7 +123,8 @@ def reproduce(
             sources.append(source)
             note = f", from {source}"
         print(f"[{number}/{len(steps)}] {step.label}{note}", flush=True)
-        _execute(step.label, step.path, folder / "notebooks" / f"{step.label}.ipynb", values)
+        with patch.dict(os.environ, executor.environment):
+            _execute(step.label, step.path, folder / "notebooks" / f"{step.label}.ipynb", values)
     print(f"Profile {profile} finished in {tqdm.format_interval(time.monotonic() - start)}.")
     if sources:
         print(f"The paper was drawn from {' and '.join(dict.fromkeys(sources))}.")

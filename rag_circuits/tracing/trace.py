@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Trace', 'finish_graph', 'trace']
 
-# %% ../../nbs/api/tracing/trace.ipynb #9fad8320
+# %% ../../nbs/api/tracing/trace.ipynb #84c04307
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import partial
@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..core.answer_sources import AnswerSources
 from ..core.credit import Credit
 from ..core.errors import InputError, ModelError
 from ..core.graph import Graph, NodeKind, make_edges
@@ -31,11 +32,12 @@ from .direct import DirectGraph
 from .feature import StrongestUnits, feature_graph, feature_graph_by_influence
 from .flow import FlowGraph
 from .method import Method
+from .sources import TokenSources, sentence_credits
 from .targets import Target, grounded_target, make_target, next_target, span_target
 from .transcoder_basis import transcoder_basis
 from .transcoders import TranscoderSet
 
-# %% ../../nbs/api/tracing/trace.ipynb #9cd3f34a
+# %% ../../nbs/api/tracing/trace.ipynb #e58947a8
 @dataclass(frozen=True, eq=False)
 class Trace:
     "One answer, traced."
@@ -44,6 +46,7 @@ class Trace:
     graph: Graph  # pruned, in the method's view
     unpruned: Graph  # the heaviest edges, to prune another way without tracing again
     log_prob: float  # the sum over the target's tokens
+    sources: AnswerSources | None = None
 
 # %% ../../nbs/api/tracing/trace.ipynb #bab996cb
 def _contrast(model: Model, tape: Tape, prompt: Prompt, gold: str | None) -> Target:
@@ -137,7 +140,7 @@ def _basis(model: Model, method: Method, transcoders: TranscoderSet | None) -> B
         )
     return Neurons if transcoders is None else transcoder_basis(model, transcoders)
 
-# %% ../../nbs/api/tracing/trace.ipynb #30041899
+# %% ../../nbs/api/tracing/trace.ipynb #fda3579e
 @torch.no_grad()
 def trace(
     model: Model,
@@ -148,6 +151,8 @@ def trace(
     span: Sequence[int] | None = None,  # positions of the tokens to explain, in place of the method's target
     gold: str | None = None,  # for the target "contrast"
     watch: Sequence[Callable[[LayerPass], None]] = (),  # your own observers of each layer
+    by_token: bool = False,  # also find the sources of each token of the response
+    by_sentence: bool = False,  # and of each sentence, at a backward pass for each after the first
 ) -> Trace:
     "Trace an answered prompt."
     method, basis = method or Method(), _basis(model, method or Method(), transcoders)
@@ -167,7 +172,10 @@ def trace(
         _passed_back(tape, prompt, _span(prompt, method, span), basis) if method.pass_back else (asked, 0.0)
     )
     watchers, build = _builder(tape, target, basis, method)
-    found = backward(tape, target, basis, watch=[*watch, *watchers], flow=method.graph == "flow")
+    tokens = [TokenSources(prompt)] if by_token else []
+    found = backward(
+        tape, target, basis, watch=[*tokens, *watch, *watchers], flow=by_token or method.graph == "flow"
+    )
     parts = (part.cpu().double().numpy() for part in (found.embedding - passed, found.bias, found.error))
     credit = Credit(prompt, asked.value, *parts)
     _check(model, tape, credit)
@@ -179,4 +187,9 @@ def trace(
         view="unit" if method.graph == "feature" else method.view,
         span=None if span is None else [int(t) for t in span],
     )
-    return Trace(credit, finish_graph(unpruned, method), unpruned, float(asked.log_probs.sum()))
+    none = np.zeros((0, len(prompt)), np.float32)
+    sources = AnswerSources(
+        sentence_credits(tape, target, basis, credit, passed) if by_sentence else none,
+        tokens[0].shares() if tokens else none.astype(np.float16),
+    )
+    return Trace(credit, finish_graph(unpruned, method), unpruned, float(asked.log_probs.sum()), sources)
