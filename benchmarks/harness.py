@@ -102,7 +102,7 @@ def _hardware(model: Model) -> str:
     return f"{names[0] if names else platform.processor()}, {torch.get_num_threads()} threads"
 
 
-def save(rows: pd.DataFrame, out: Path, name: str, model: Model, **more: Any) -> None:
+def save(rows: pd.DataFrame, out: Path, name: str, model: Model, /, **more: Any) -> None:
     """Print the rows, and write them under a name that holds the device and the number type."""
     provenance = {**model.identity, "hardware": _hardware(model), "torch": str(torch.__version__), **more}
     path = out / "{}_{device}_{dtype}.parquet".format(name, **model.identity)

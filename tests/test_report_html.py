@@ -23,7 +23,7 @@ from rag_circuits.report.markup import STYLE
 from rag_circuits.report.page import Unexplained, write_report
 from rag_circuits.report.sketch import sketch
 from rag_circuits.report.style import CORRECT, WRONG
-from rag_circuits.report.words import passage_words, word_at
+from rag_circuits.report.words import passage_words, words_at
 from rag_circuits.tracing.method import Method
 
 INFO = {"model": "me/toy", "revision": "abc", "dtype": "float32", "device": "cpu", "prompt": "short"}
@@ -108,7 +108,7 @@ def test_a_word_is_whole_and_an_unspaced_script_is_cut_by_token(chat_tokenizer):
     credit = credited(chat_tokenizer, Example("q", "Which?", (passage,)))
     words = [word.text.strip() for word in passage_words(credit, 0, passage)[1]]
     assert words == ["Tarnwick", "in", "2011", ",", "北", "辰", "cafe\u0301"]
-    assert word_at(credit.prompt, credit.prompt.positions(Region.PASSAGE)[1]) == "Tarnwick"
+    assert words_at(credit.prompt)[credit.prompt.positions(Region.PASSAGE)[1]] == "Tarnwick"
 
 
 def test_shading_follows_the_sign_and_size_of_the_credit(make_card):

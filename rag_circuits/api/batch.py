@@ -5,10 +5,9 @@
 # %% auto #0
 __all__ = ['explain_many']
 
-# %% ../../nbs/api/api/batch.ipynb #6fdcc30d
+# %% ../../nbs/api/api/batch.ipynb #1bf1f3ff
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
-from functools import partial
 from typing import Any
 
 import safetensors.numpy
@@ -19,7 +18,6 @@ from ..core.credit import Credit
 from ..core.errors import InputError
 from ..core.example import Example
 from ..core.graph_files import load_graph, save_graph
-from ..core.own_prompts import own_conversation
 from ..core.prompt import Prompt
 from ..core.resources import atomic_write
 from ..models.generation import Response, respond
@@ -103,7 +101,7 @@ def _responses(
     for example in left.values():
         yield from _responses(model, [example], style, for_tracing)
 
-# %% ../../nbs/api/api/batch.ipynb #ff69509e
+# %% ../../nbs/api/api/batch.ipynb #f417c3ad
 def explain_many(
     model: Model,
     examples: Sequence[Example],
@@ -116,13 +114,15 @@ def explain_many(
 ) -> Iterator[Explanation | Failure]:
     "Trace what the cache lacks; then read back each example's explanation, or why it has none, in order."
     build_prompt(model.tokenizer, Example("", "?"), style)  # a model that can't be prompted fails once, here
-    store, key = _Traces("explanations"), partial(_key, model, style, method, transcoders, by_sentence)
-    unfit: dict[int, Failure] = {}
+    store, keys, unfit = _Traces("explanations"), dict[int, str](), dict[int, Failure]()
     for example in examples:
         try:
-            own_conversation(example)  # a template may ask for a field that this record lacks
-        except InputError as error:
+            keys[id(example)] = _key(model, style, method, transcoders, by_sentence, example)
+        except InputError as error:  # a template asks for a field that this record lacks
             unfit[id(example)] = Failure(str(error))
+
+    def key(example: Example) -> str:
+        return keys[id(example)]
 
     def finish(example: Example, response: Response) -> dict[str, Any] | Exception:
         try:

@@ -5,12 +5,13 @@
 # %% auto #0
 __all__ = ['explain_log']
 
-# %% ../../nbs/api/cli/explain_log.ipynb #5ee85730
+# %% ../../nbs/api/cli/explain_log.ipynb #e57ce1a2
 import sys
 from argparse import Namespace
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from itertools import chain, islice
 from statistics import median
 from tempfile import TemporaryFile
 from typing import TYPE_CHECKING, Any
@@ -91,7 +92,7 @@ class _Job:
         model, transcoders = _loaded[self.name]
         return explain_records(model, records, transcoders=transcoders, **self.settings)
 
-# %% ../../nbs/api/cli/explain_log.ipynb #39b12f34
+# %% ../../nbs/api/cli/explain_log.ipynb #05a872a0
 class _Tally:
     "Passes the results on, and reports what went wrong."
 
@@ -105,8 +106,10 @@ class _Tally:
     def watch(
         self, chunks: Iterable[list["Explanation | Unexplained"]], total: int
     ) -> Iterator["Explanation | Unexplained"]:
+        items = chain.from_iterable(chunks)
+        first = list(islice(items, 1))  # the bar waits for the model to load
         with progress("Explaining", total, file=sys.stdout) as advance:
-            for item in (item for chunk in chunks for item in chunk):
+            for item in chain(first, items):
                 if isinstance(item, Unexplained):
                     self.counts["incomplete"] += item.incomplete
                     self.problem(item.error if item.question is None else f"id {item.id!r}: {item.error}")
@@ -115,7 +118,13 @@ class _Tally:
                 yield item
                 advance()
 
-# %% ../../nbs/api/cli/explain_log.ipynb #f7759322
+# %% ../../nbs/api/cli/explain_log.ipynb #277e145c
+def _chunks(records: Iterable[Example | BadRecord]) -> Iterator[list[Example | BadRecord]]:
+    "One record alone, so that progress shows soon, and then enough to decode together."
+    source = iter(records)
+    return chain(chunked(islice(source, 1), 1), chunked(source, 16))
+
+
 def explain_log(args: Namespace) -> int:
     "Run the command, and return its exit status."
     method, executor, tally = _method(args), executor_of(args), _Tally(args.log)
@@ -126,7 +135,7 @@ def explain_log(args: Namespace) -> int:
 
             return dry_run(args, spool, method)
         _prepare(args)
-        chunks = executor.map(_Job(args, method), chunked(spool, 16 if executor.kind == "serial" else 8))
+        chunks = executor.map(_Job(args, method), _chunks(spool))
         title = args.log.name + spool.part
         try:
             write_outputs(

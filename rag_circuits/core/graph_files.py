@@ -21,7 +21,7 @@ from .graph import Graph, NodeKind, make_edges, make_nodes
 from .prompt import Prompt
 from .resources import atomic_write
 
-# %% ../../nbs/api/core/graph_files.ipynb #bd1a202d
+# %% ../../nbs/api/core/graph_files.ipynb #c8cad1e2
 _VERSION = 1
 _ENTRY = "rag_circuits.graph"
 
@@ -44,7 +44,11 @@ def save_graph(graph: Graph, path: str | Path) -> None:
         for part, table in [("nodes", graph.nodes), ("edges", graph.edges)]
         for name in table.dtype.names or ()
     }
-    prompt = None if graph.prompt is None else asdict(graph.prompt)
+    prompt = (
+        None
+        if graph.prompt is None
+        else {**vars(graph.prompt), "control": graph.prompt.control and asdict(graph.prompt.control)}
+    )
     header = json.dumps(
         {"version": _VERSION, "prompt": prompt, "info": json.loads(info_json(graph))}, default=_plain
     )

@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = ['Conversation', 'Part', 'require_placeholders', 'own_conversation', 'not_found']
 
-# %% ../../nbs/api/core/own_prompts.ipynb #8df3804f
+# %% ../../nbs/api/core/own_prompts.ipynb #4c2fd9a0
 import json
 import re
 from collections.abc import Iterator, Mapping
+from functools import lru_cache
 from itertools import groupby
 from typing import NamedTuple
 
@@ -88,7 +89,7 @@ def _regions(prompt: OwnPrompt) -> list[Region]:
         for i, (r, _) in enumerate(prompt.messages)
     ]
 
-# %% ../../nbs/api/core/own_prompts.ipynb #5a49f5f5
+# %% ../../nbs/api/core/own_prompts.ipynb #49348e2f
 _Marks = list[tuple[Region, int] | None]  # for each character
 _SHORTEST = 40
 
@@ -123,6 +124,7 @@ def _place(
     return None
 
 
+@lru_cache(64)  # the cache's key, the prompt and the notes all ask for it
 def _aligned(example: Example, logged: OwnPrompt) -> Conversation:
     texts = [text for _, text in logged.messages]
     marks: list[_Marks] = [[None] * len(text) for text in texts]

@@ -117,7 +117,7 @@ def _filled(tokenizer: Any, messages: list[tuple[str, list[Part]]]) -> list[Part
         for part in (messages[int(piece)][1] if i % 2 else [Part(piece)])
     ]
 
-# %% ../../nbs/api/models/prompts.ipynb #40679e61
+# %% ../../nbs/api/models/prompts.ipynb #93ed1057
 def _encode(tokenizer: Any, text: str, given: np.ndarray) -> tuple[list[int], list[int]]:
     "Token ids and where each ends. `given` marks the characters that are not the template's."
     special = {i for i, token in tokenizer.added_tokens_decoder.items() if token.special}
@@ -148,10 +148,11 @@ def _tokenise(tokenizer: Any, parts: list[Part], n_passages: int) -> Prompt:
     owner = np.repeat(np.arange(len(parts)), [len(part.text) for part in parts])
     given = np.array([part.region != Region.TEMPLATE for part in parts])[owner]
     ids, ends = _encode(tokenizer, text, given)
+    claim = given + np.array([part.region in (Region.PASSAGE, Region.QUESTION) for part in parts], int)[owner]
     starts, owners = [0, *ends[:-1]], []
     for start, end in zip(starts, ends, strict=True):
         covered = slice(min(start, end - 1), end)  # the later bytes of a split character cover no more text
-        owners.append(parts[owner[covered][given[covered].argmax()]])
+        owners.append(parts[owner[covered][claim[covered].argmax()]])
     pieces = tuple(text[start:end] for start, end in zip(starts, [*ends[:-1], len(text)], strict=True))
     return Prompt(
         tuple(ids), pieces, tuple(p.region for p in owners), tuple(p.passage for p in owners), n_passages

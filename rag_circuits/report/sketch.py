@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['sketch']
 
-# %% ../../nbs/api/report/sketch.ipynb #096a88c8
+# %% ../../nbs/api/report/sketch.ipynb #12bb5a65
 from itertools import groupby
 from typing import Any
 
@@ -14,9 +14,9 @@ import numpy as np
 from ..core.answer_sources import response_span
 from ..core.graph import Graph, NodeKind
 from ..core.prompt import Prompt, Region
-from .words import word_at
+from .words import words_at
 
-# %% ../../nbs/api/report/sketch.ipynb #18795470
+# %% ../../nbs/api/report/sketch.ipynb #529b1cbb
 _EDGES, _EACH = 80, 3
 
 
@@ -44,9 +44,9 @@ def sketch(graph: Graph) -> dict[str, Any] | None:
         kept[np.flatnonzero(into == t - 1)[:_EACH]] = True
     used, places = np.unique(ends[:, kept], return_inverse=True)
     weights = (edges["weight"][kept].astype(float) / abs(float(edges["weight"][0]))).round(3)
-    words = {t: word_at(prompt, t) for t in set(nodes["position"][used].tolist())}
+    words = words_at(prompt)
     return {
-        "nodes": [(t, layer, words[t]) for t, layer in nodes[used][["position", "layer"]].tolist()],
+        "nodes": [(t, layer, words.get(t, "")) for t, layer in nodes[used][["position", "layer"]].tolist()],
         "edges": list(zip(*places.reshape(2, -1).tolist(), weights.tolist(), strict=True)),
         "bands": _bands(prompt),
         "length": len(prompt),

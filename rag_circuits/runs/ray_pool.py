@@ -16,10 +16,11 @@ from unittest.mock import patch
 
 from ..core.errors import RagCircuitsError
 
-# %% ../../nbs/api/runs/ray_pool.ipynb #58c4b945
+# %% ../../nbs/api/runs/ray_pool.ipynb #4dcb18fd
 def _connect(address: str) -> Any:
     if not address:
         os.environ.update(RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0")
+        os.environ.setdefault("RAY_worker_niceness", "0")  # at Ray's own 15, a busy machine starves them
     try:
         ray = import_module("ray")
     except ImportError:

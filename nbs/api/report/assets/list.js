@@ -57,7 +57,7 @@ function drawRows() {
       if (location.protocol !== "about:") history.replaceState(null, "", `#answer-${row.place + 1}`);
       open(row);
     });
-  d3.selectAll("th").attr("aria-sort", (name) => (name === column ? (descending ? "descending" : "ascending") : null));
+  d3.select("thead").selectAll("th").attr("aria-sort", (name) => (name === column ? (descending ? "descending" : "ascending") : null));
   d3.select("#count").text(`${found.length.toLocaleString("en")} of ${rows.length.toLocaleString("en")}`);
   d3.select("#more").property("hidden", shown >= found.length);
 }
