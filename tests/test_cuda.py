@@ -14,8 +14,12 @@ from tiny_models import (
     random_transcoders,
 )
 
+import rag_circuits as rc
 from rag_circuits.core.example import Example, Passage
+from rag_circuits.models.answering import Query
+from rag_circuits.models.chat import Request
 from rag_circuits.models.loading import load_model
+from rag_circuits.models.local_chat import LocalChat
 from rag_circuits.models.prompts import Style
 from rag_circuits.study.blame import measure_blame
 from rag_circuits.tracing.interventions import intervene
@@ -87,3 +91,15 @@ def test_transcoders_train(tmp_path, dtype):
         model, (random_ids(LONG, seed) for seed in range(1, 999)), tmp_path, tokens=30_000
     )
     assert evaluate_transcoders(model, transcoders, [random_ids(LONG)]).layers["explained"].min() > 0.1
+
+
+def test_chat_replies_and_an_answers_sources_agree_with_the_processor(tiny_chat, tiny_chat_folder):
+    messages = Query("Which river?", (Passage("It is on the Dessel."),)).messages
+    requests = [Request(messages, temperature=t, choices=("1",), tokens=4, marker="Short:") for t in (0, 1)]
+    found = []
+    for model in (tiny_chat, load_model(tiny_chat_folder, device="cuda", dtype="float32")):
+        why = rc.explain(model, "Which river?", ["It is on the Dessel."], answer="The Dessel. It is wide.")
+        found.append(({n: reply.text for n, reply in LocalChat(model).complete(requests)}, why.sources))
+    (replies, sources), (on_gpu, gpu_sources) = found
+    assert replies == on_gpu and gpu_sources.sentences == pytest.approx(sources.sentences, abs=1e-3)
+    assert gpu_sources.tokens == pytest.approx(sources.tokens, abs=2e-3)

@@ -156,7 +156,7 @@ def test_input_past_the_limits_is_refused(read, monkeypatch):
     monkeypatch.setattr(files, "LONGEST_FILE", 1000)
     assert len(read(good * 100)) == 100
     for endless in ("[" + ",".join([good] * 100) + "]", "{" + " " * 2000 + good):
-        with pytest.raises(InputError, match="1,000 characters.*use JSON Lines"):
+        with pytest.raises(InputError, match=r"1,000 characters.*use JSON Lines"):
             read(gzip.compress(endless.encode()))
 
 

@@ -43,7 +43,8 @@ def results(folder):
 
 @pytest.fixture(scope="module")
 def unbroken(arguments, tmp_path_factory):
-    assert main([*arguments, "--out", str(out := tmp_path_factory.mktemp("unbroken"))]) == 0
+    out = tmp_path_factory.mktemp("unbroken")
+    assert main([*arguments, "--out", str(out)]) == 0
     return [(id, answer, pytest.approx(shares, abs=1e-5)) for id, answer, shares in results(out)]
 
 

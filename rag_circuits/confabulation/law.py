@@ -65,14 +65,17 @@ def _winners(values: np.ndarray) -> np.ndarray:
     top = values >= values.max(axis=1, keepdims=True) - 1e-12
     return np.asarray((top / top.sum(axis=1, keepdims=True)).mean(axis=0))
 
-# %% ../../nbs/api/confabulation/law.ipynb #7d7dbcaf
+# %% ../../nbs/api/confabulation/law.ipynb #1a4d7d7d
 def _judge(rises: np.ndarray, n: int, groups: int) -> pd.DataFrame:
     value, draws, freedom = rises[0], rises[1:], groups - 1
     spread = np.maximum(draws.std(axis=0), 1e-12)
     error, varies = spread * np.sqrt(groups / freedom), spread > 1e-9
     largest = ((draws - value) / spread)[:, varies].max(axis=1, initial=-np.inf)
     scores = ndtri(stdtr(freedom, value / error))
-    reach, plain = stdtrit(freedom, 0.975) * error, np.where(varies, 2 * ndtr(-np.abs(scores)), np.nan)
+    reach, plain = (
+        stdtrit(freedom, 0.975) * error * varies,
+        np.where(varies, 2 * ndtr(-np.abs(scores)), np.nan),
+    )
     estimates = [
         Estimate(*map(float, (v, v - r, v + r)), n, p=float(p))
         for v, r, p in zip(value, reach, plain, strict=True)

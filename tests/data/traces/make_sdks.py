@@ -1,6 +1,7 @@
 """Write exports through the LangSmith and Langfuse SDKs' own models, with no network.
 
-Needs `pip install langchain-core langsmith langfuse`. Langfuse 3 gives whole traces, and 5 single observations.
+Needs `pip install langchain-core langsmith langfuse`.
+Langfuse 3 gives whole traces, and 5 single observations.
 """
 
 import json
