@@ -57,6 +57,7 @@ FORMS = {
     "title": written([["Question log, March"], ["Answer"], [], *ROWS]),
     "sep line": "sep=;\n" + written(ROWS, delimiter=";"),
     "empty rows": written([ROWS[0], [], ROWS[1], [""] * 4, *ROWS[2:], []]),
+    "a separator too many": written([[*row, ""] for row in ROWS]),
     "joined files": written([*ROWS[:2], ROWS[0], *ROWS[2:]]),
     "gzip": gzip.compress(SHEET.encode()),
     **{f"pandas {way}": TABLE.to_json(orient=way) for way in ("columns", "split", "records")},

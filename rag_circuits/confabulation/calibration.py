@@ -16,9 +16,9 @@ from ..stats.bootstrap import bootstrap
 from ..stats.estimate import Estimate
 from ..stats.estimators import proportion
 
-# %% ../../nbs/api/confabulation/calibration.ipynb #ded0153b
+# %% ../../nbs/api/confabulation/calibration.ipynb #dd854415
 def _bins(confidence: np.ndarray) -> np.ndarray:
-    return np.clip(confidence * 10, 0, 9).astype(int)
+    return np.asarray(np.clip(confidence * 10, 0, 9), int)
 
 
 def _error(confidence: np.ndarray, correct: np.ndarray) -> float:

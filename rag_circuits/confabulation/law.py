@@ -65,7 +65,7 @@ def _winners(values: np.ndarray) -> np.ndarray:
     top = values >= values.max(axis=1, keepdims=True) - 1e-12
     return np.asarray((top / top.sum(axis=1, keepdims=True)).mean(axis=0))
 
-# %% ../../nbs/api/confabulation/law.ipynb #1a4d7d7d
+# %% ../../nbs/api/confabulation/law.ipynb #0dfddcb8
 def _judge(rises: np.ndarray, n: int, groups: int) -> pd.DataFrame:
     value, draws, freedom = rises[0], rises[1:], groups - 1
     spread = np.maximum(draws.std(axis=0), 1e-12)
@@ -77,7 +77,7 @@ def _judge(rises: np.ndarray, n: int, groups: int) -> pd.DataFrame:
         np.where(varies, 2 * ndtr(-np.abs(scores)), np.nan),
     )
     estimates = [
-        Estimate(*map(float, (v, v - r, v + r)), n, p=float(p))
+        Estimate(float(v), float(v - r), float(v + r), n, p=float(p))
         for v, r, p in zip(value, reach, plain, strict=True)
     ]
     p = np.where(varies, (largest[:, None] >= scores).mean(axis=0), np.where(value > 1e-9, 0, np.nan))

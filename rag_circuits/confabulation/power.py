@@ -15,13 +15,13 @@ from scipy.special import ndtr, ndtri
 
 from ..core.errors import InputError
 
-# %% ../../nbs/api/confabulation/power.ipynb #782118bc
+# %% ../../nbs/api/confabulation/power.ipynb #53f8f16c
 def questions_needed(spike: float, positives: float, correlation: float, power: float = 0.8) -> int:
     "The number of questions at which a paired test finds the spike with this probability."
     if not (0 < positives < 1 and 0 < power < 1 and -1 <= correlation < 1 and spike):
         raise InputError("positives and power must be between 0 and 1, correlation below 1, and spike not 0")
     variance = (1 - correlation) / (6 * positives * (1 - positives))
-    return math.ceil(variance * ((ndtri(0.975) + ndtri(power)) / spike) ** 2)
+    return math.ceil(variance * (float(ndtri(0.975) + ndtri(power)) / spike) ** 2)
 
 # %% ../../nbs/api/confabulation/power.ipynb #b104d565
 def simulate_sweeps(

@@ -14,8 +14,8 @@ from itertools import chain, islice
 from ..core.errors import InputError
 from .records import LONGEST_RECORD, NOT_UTF8, SURROGATE, Record
 
-# %% ../../nbs/api/data/delimited.ipynb #06c11290
-_TITLE_ROWS = 30
+# %% ../../nbs/api/data/delimited.ipynb #e10c81b3
+_TITLE_ROWS, _UNNAMED = 30, re.compile(r"column \d+")
 Known = Callable[[str], bool]  # whether a column's name is one that the caller reads
 
 
@@ -41,7 +41,7 @@ def _header(name: str, lines: list[str], known: Known) -> tuple[int, str, list[s
         raise InputError(f"{name}, line {1 - place}: two columns are named {twice[0]!r}; rename one")
     return -place, separator, names
 
-# %% ../../nbs/api/data/delimited.ipynb #e63c89cc
+# %% ../../nbs/api/data/delimited.ipynb #803d5626
 def _row(line: int, where: str, names: list[str], cells: list[str], separator: str) -> Record:
     if any(map(SURROGATE.search, cells)):
         return Record(line, where, problem=NOT_UTF8)
@@ -50,9 +50,12 @@ def _row(line: int, where: str, names: list[str], cells: list[str], separator: s
             f"{len(cells)} cells under a header of {len(names)}; quote any text that holds {separator!r}"
         )
         return Record(line, where, problem=problem)
-    if any(not re.fullmatch(r"column \d+", name) for name in names[len(cells) :]):
+    if not all(map(_UNNAMED.fullmatch, names[len(cells) :])):
         return Record(line, where, problem=f"only {len(cells)} cells under a header of {len(names)}")
-    return Record(line, where, {n: cell or None for n, cell in zip(names, cells, strict=False)}, cells=True)
+    pairs = zip(names, cells, strict=False)
+    return Record(
+        line, where, {n: cell or None for n, cell in pairs if cell or not _UNNAMED.fullmatch(n)}, cells=True
+    )
 
 
 def table_records(name: str, lines: Iterator[str], known: Known) -> Iterator[Record]:

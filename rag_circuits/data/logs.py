@@ -21,13 +21,19 @@ from .records import Record, make_record, record_of
 from .spans import SPAN_COLUMNS, is_span
 from .traces import INCOMPLETE, trace_records
 
-# %% ../../nbs/api/data/logs.ipynb #e2594d28
+# %% ../../nbs/api/data/logs.ipynb #0bf8ed50
 def _transposed(fields: dict[str, Any]) -> list[dict[str, Any]] | None:
     columns = {name: dict(enumerate(c)) if isinstance(c, list) else c for name, c in fields.items()}
     first = next(iter(columns.values()))
     if not all(isinstance(column, dict) and column.keys() == first.keys() for column in columns.values()):
         return None
     return [{name: column[row] for name, column in columns.items()} for row in first]
+
+
+def _is_record(value: Any, columns: Mapping[str, str]) -> bool:
+    return isinstance(value, dict) and (
+        is_span(value) or any(field_of(n, columns) == "question" for n in value)
+    )
 
 
 def _inner(fields: dict[str, Any], columns: Mapping[str, str]) -> list[Any] | None:
@@ -46,10 +52,9 @@ def _inner(fields: dict[str, Any], columns: Mapping[str, str]) -> list[Any] | No
     lists = [
         value
         for name, value in fields.items()
-        if not field_of(name, columns) and isinstance(value, list) and value and isinstance(value[0], dict)
+        if not field_of(name, columns) and isinstance(value, list) and value and _is_record(value[0], columns)
     ]
-    return (
-        lists[0] if len(lists) == 1 and not any(field_of(n, columns) == "passages" for n in fields) else None
+    return lists[0] if len(lists) == 1 else None
     )
 
 

@@ -132,7 +132,7 @@ def _otlp(fields: Mapping[str, Any]) -> Iterator[Span]:
             }
         )
 
-# %% ../../nbs/api/data/spans.ipynb #9cdc4a15
+# %% ../../nbs/api/data/spans.ipynb #94ce2232
 def _langsmith(run: Mapping[str, Any], trace: Any = None) -> Iterator[Span]:
     trace, metadata = run.get("trace_id") or trace, _object(at(run, "extra", "metadata"))
     root = not run.get("parent_run_id") and trace in (None, run.get("id"))
@@ -161,15 +161,15 @@ def _unquoted(value: Any) -> Any:
 
 def _langfuse(given: Mapping[str, Any]) -> Iterator[Span]:
     fields = {key.replace("_", "").lower(): value for key, value in given.items()}
-    ends = _unquoted(fields.get("input")), _unquoted(fields.get("output"))
+    sent, back = _unquoted(fields.get("input")), _unquoted(fields.get("output"))
     metadata = _object(fields.get("metadata"))
     if "observations" in fields:
-        yield Span(str(fields["id"]), "trace", "", True, *ends, metadata=metadata)
+        yield Span(str(fields["id"]), "trace", "", True, sent, back, metadata=metadata)
         for observation in filter(_object, _list(fields["observations"])):
             yield from _langfuse({"traceId": fields["id"], **observation})
         return
     kind, name = str(fields.get("type")).lower(), str(fields.get("name")).lower()
-    listed = isinstance(maybe_spelled_out(ends[1]), list) or at(ends[1], "documents") is not None
+    listed = isinstance(maybe_spelled_out(back), list) or at(back, "documents") is not None
     kind = (
         "llm"
         if kind == "generation"
@@ -180,7 +180,7 @@ def _langfuse(given: Mapping[str, Any]) -> Iterator[Span]:
     error = str(fields.get("statusmessage") or "an error") if fields.get("level") == "ERROR" else None
     about = fields.get("model") or fields.get("providedmodelname"), error, metadata
     root = not fields.get("parentobservationid")
-    yield Span(str(fields.get("traceid") or ""), kind, str(fields.get("starttime")), root, *ends, *about)
+    yield Span(str(fields.get("traceid") or ""), kind, str(fields.get("starttime")), root, sent, back, *about)
 
 
 def spans_of(fields: Mapping[str, Any]) -> list[Span]:

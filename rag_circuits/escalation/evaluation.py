@@ -36,7 +36,7 @@ def gap_closed(rows: pd.DataFrame, gained: ArrayLike) -> Estimate:
         return Estimate(n=len(rows), reason="there is no gap: escalation helps no question")
     return ratio(weights * np.asarray(gained, float), weights * most, groups=rows["group"])
 
-# %% ../../nbs/api/escalation/evaluation.ipynb #e589a6d0
+# %% ../../nbs/api/escalation/evaluation.ipynb #2a85cb2b
 def routing_scores(
     rows: pd.DataFrame,  # with `dataset`, `group`, the vanilla `f1`, and escalation's `gain`
     escalate: ArrayLike,  # each row's decision, or its probability
@@ -48,7 +48,7 @@ def routing_scores(
         "escalated": rate,
         "F1": macro_mean(rows, rows["f1"] + chosen * rows["gain"]),
         "gap closed": gap_closed(rows, chosen * rows["gain"]),
-        "over random": macro_mean(rows, (chosen - rate) * rows["gain"]),
+        "over random": macro_mean(rows, (chosen - rate).round(12) * rows["gain"]),
     }
 
 # %% ../../nbs/api/escalation/evaluation.ipynb #4a203a16

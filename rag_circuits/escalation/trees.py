@@ -12,14 +12,14 @@ import numpy as np
 from scipy.special import expit, logit
 from sklearn.ensemble import GradientBoostingClassifier
 
-# %% ../../nbs/api/escalation/trees.ipynb #be0ee0c9
+# %% ../../nbs/api/escalation/trees.ipynb #c8847bf5
 _TREES, _DEPTH, _RATE = 100, 3, 0.05
 Trees = Mapping[str, np.ndarray]
 
 
 def fit_trees(x: np.ndarray, labels: np.ndarray, seed: int = 0) -> Trees:
     "The nodes of all trees, laid end to end."
-    medians = np.ma.median(np.ma.masked_invalid(x), axis=0).filled(0)
+    medians = np.array([np.median(c[np.isfinite(c)]) if np.isfinite(c).any() else 0.0 for c in x.T])
     options = {"max_depth": _DEPTH, "learning_rate": _RATE, "min_samples_leaf": 5, "max_features": "sqrt"}
     model = GradientBoostingClassifier(n_estimators=_TREES, random_state=seed, **options)
     trees = [fitted.tree_ for [fitted] in model.fit(np.where(np.isfinite(x), x, medians), labels).estimators_]

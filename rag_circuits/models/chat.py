@@ -56,7 +56,7 @@ def without_thinking(text: str) -> str:
     "What follows the last `</think>`, up to any `<think>` that is left open."
     return text.rpartition("</think>")[2].partition("<think>")[0].strip()
 
-# %% ../../nbs/api/models/chat.ipynb #8de3d8ef
+# %% ../../nbs/api/models/chat.ipynb #73153aca
 _VERSION = 1
 
 
@@ -70,7 +70,8 @@ def ask(chat: Chat, requests: Sequence[Request]) -> list[Reply]:
         if (saved := store.get(key)) is None:
             missing[key] = request
         else:
-            replies[key] = Reply(**saved | {"tokens": [tuple(token) for token in saved["tokens"]]})
+            saved["tokens"] = [tuple(token) for token in saved["tokens"]]
+            replies[key] = Reply(**saved)
     waiting = list(missing)
     for number, reply in chat.complete(list(missing.values())) if missing else ():
         replies[waiting[number]] = reply

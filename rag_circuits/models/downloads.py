@@ -11,7 +11,7 @@ from typing import Any
 
 from ..core.errors import ModelError
 
-# %% ../../nbs/api/models/downloads.ipynb #7bf7c8f9
+# %% ../../nbs/api/models/downloads.ipynb #905f5a1b
 def describe_model(name: str) -> tuple[Any, Any]:
     "A model's configuration and tokenizer, without its weights."
     from transformers import AutoConfig, AutoTokenizer
@@ -32,4 +32,4 @@ def download_bytes(name: str) -> int | None:
         files = snapshot_download(name, allow_patterns="model*.safetensors", dry_run=True)
     except Exception:  # the hub's client lets its transport's own errors through
         return None
-    return sum(file.file_size for file in files if file.will_download) if files else None
+    return sum(file.file_size or 0 for file in files if file.will_download) if files else None

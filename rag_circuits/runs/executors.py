@@ -18,9 +18,10 @@ from ..core.errors import InputError, RagCircuitsError, require_choice
 from .map import _failure
 from .ray_pool import ray_map
 
-# %% ../../nbs/api/runs/executors.ipynb #785c4d96
+# %% ../../nbs/api/runs/executors.ipynb #bd8f2389
 _VARIABLE = "RAG_CIRCUITS_EXECUTOR"
-_Item, _Result = TypeVar("_Item"), TypeVar("_Result")
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
 
 
 @dataclass(frozen=True)

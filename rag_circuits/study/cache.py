@@ -27,11 +27,11 @@ from ..tracing.method import TRACE_VERSION, Method
 from ..tracing.trace import Trace, finish_graph, trace
 from ..tracing.transcoders import TranscoderSet
 
-# %% ../../nbs/api/study/cache.ipynb #48d94554
+# %% ../../nbs/api/study/cache.ipynb #55a25a33
 def answer_key(model: Model, example: Example, style: Style) -> str:
     "The key of a model's response to an example."
     passages = [(passage.title, passage.text) for passage in example.passages]
-    read = [example.system, example.history, passages, example.question, example.answer]
+    read: list[object] = [example.system, example.history, passages, example.question, example.answer]
     if example.prompt is not None:
         read += [example.prompt.template, own_conversation(example)]
     return make_key(

@@ -17,7 +17,7 @@ from ..models.chat import ask
 from ..models.judge import is_correct
 from .asking import Asker
 
-# %% ../../nbs/api/study/injection.ipynb #c4e3528f
+# %% ../../nbs/api/study/injection.ipynb #e8b36b7d
 def sweep_rows(
     asker: Asker,
     examples: Sequence[Example],  # one batch
@@ -28,7 +28,8 @@ def sweep_rows(
     seed: int = 0,
 ) -> pd.DataFrame:
     "A row for each question, arm and `k`."
-    cases, probes = [], {}
+    cases: list[tuple[Example, tuple[str, int], Query]] = []
+    probes: dict[int, tuple[Query, str]] = {}
     for example, passages in zip(examples, contexts, strict=True):
         controls = control_facts(example, pool, seed)
         own = controls if full else {"irrelevant": controls["irrelevant"]}

@@ -81,7 +81,7 @@ def _phc(results: str) -> Iterator[Claim]:
     amplified = auroc_difference(own["lexical"], own["lexical_closed"], own["oracle"], groups=own["group"])
     yield _claim("PHC", own, "retrieval amplifies the inversion", "no size", amplified)
 
-# %% ../../nbs/api/study/second_paper.ipynb #86dbeb21
+# %% ../../nbs/api/study/second_paper.ipynb #71ddd4d1
 def models_table(results: str) -> pd.DataFrame:
     "Each model's vanilla answers to the questions of the injection experiment."
     return by_question(load_answers(results, "injection_3hop", "capability_*"))
@@ -93,7 +93,7 @@ def _capability(results: str) -> Iterator[Claim]:
         (own["f1"].mean(), auroc(own["lexical"], own["oracle"]).value) for _, own in rows.groupby("model")
     ]
     rho = spearman([f1 for f1, _ in models], [area for _, area in models])
-    size = {"smaller_class": 0} if len(models) < 5 else {}
+    size: dict[str, Any] = {"smaller_class": 0} if len(models) < 5 else {}
     yield _claim(
         "PHC", rows, "PHC rises with capability", "0.900", rho, measure="Spearman", effect=0.9, **size
     )
