@@ -17,6 +17,7 @@ from typing import Any
 import pandas as pd
 import psutil
 import torch
+from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
 
 from rag_circuits.core.example import Example
 from rag_circuits.data.chains import make_chains
@@ -47,6 +48,15 @@ def example_of_length(model: Model, tokens: int) -> Example:
     while len(build_prompt(model.tokenizer, example)) < tokens:
         example = replace(example, question=f"{example.question} ?")
     return example
+
+
+def save_tiny_model(folder: Path, tokenizer_of: str) -> None:
+    """A random Llama that costs almost nothing to run, with a real tokenizer."""
+    tokenizer = AutoTokenizer.from_pretrained(tokenizer_of)
+    sizes = {"hidden_size": 8, "intermediate_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+    config = LlamaConfig(vocab_size=len(tokenizer), initializer_range=0.3, **sizes)
+    LlamaForCausalLM(config).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
 
 
 def seconds(work: Callable[[], object]) -> float:

@@ -522,6 +522,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
             'rag_circuits.data.logs': { 'rag_circuits.data.logs.BadRecord': ('api/data/logs.html#badrecord', 'rag_circuits/data/logs.py'),
                                         'rag_circuits.data.logs._examples': ('api/data/logs.html#_examples', 'rag_circuits/data/logs.py'),
                                         'rag_circuits.data.logs._inner': ('api/data/logs.html#_inner', 'rag_circuits/data/logs.py'),
+                                        'rag_circuits.data.logs._is_record': ('api/data/logs.html#_is_record', 'rag_circuits/data/logs.py'),
                                         'rag_circuits.data.logs._rows': ('api/data/logs.html#_rows', 'rag_circuits/data/logs.py'),
                                         'rag_circuits.data.logs._transposed': ( 'api/data/logs.html#_transposed',
                                                                                 'rag_circuits/data/logs.py'),

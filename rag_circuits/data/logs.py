@@ -21,7 +21,7 @@ from .records import Record, make_record, record_of
 from .spans import SPAN_COLUMNS, is_span
 from .traces import INCOMPLETE, trace_records
 
-# %% ../../nbs/api/data/logs.ipynb #0bf8ed50
+# %% ../../nbs/api/data/logs.ipynb #08599473
 def _transposed(fields: dict[str, Any]) -> list[dict[str, Any]] | None:
     columns = {name: dict(enumerate(c)) if isinstance(c, list) else c for name, c in fields.items()}
     first = next(iter(columns.values()))
@@ -55,7 +55,6 @@ def _inner(fields: dict[str, Any], columns: Mapping[str, str]) -> list[Any] | No
         if not field_of(name, columns) and isinstance(value, list) and value and _is_record(value[0], columns)
     ]
     return lists[0] if len(lists) == 1 else None
-    )
 
 
 def _unwrapped(records: Iterable[Record], columns: Mapping[str, str]) -> Iterator[Record]:

@@ -26,7 +26,7 @@ from .answer_tables import by_question, load_answers
 from .results import has_results, load_results
 from .routers import decided
 
-# %% ../../nbs/api/study/second_paper.ipynb #f1029933
+# %% ../../nbs/api/study/second_paper.ipynb #93bb9f74
 def _claim(
     topic: str, rows: pd.DataFrame, claim: str, paper: str, raw: Estimate, label: str = "oracle", **more: Any
 ) -> Claim:
@@ -56,10 +56,14 @@ def musique(questions: pd.DataFrame, hops: int) -> pd.DataFrame:
 
 def _phc(results: str) -> Iterator[Claim]:
     questions = by_question(load_answers(results, "injection_*", "escalation_*"))
-    two, three, four = (
+    three, four = (
         _inverted(musique(questions, n), f"PHC is above 0.5 at {n} hops", paper)
-        for n, paper in ((2, None), (3, 0.702), (4, 0.634))
+        for n, paper in ((3, 0.702), (4, 0.634))
     )
+    compares = questions["type"].str.contains("comparison")
+    two = _inverted(
+        questions[(questions["hops"] == 2) & ~compares], "", None
+    )  # of any benchmark, as in Figure 3
     yield from (three, four)
     own, smaller = musique(questions, 3), min(two.smaller_class, three.smaller_class)
     raw, adjusted = (
@@ -74,9 +78,7 @@ def _phc(results: str) -> Iterator[Claim]:
         adjusted=adjusted,
         smaller_class=smaller,
     )
-    yield _inverted(
-        questions[questions["type"].str.contains("comparison")], "comparison questions invert too", None
-    )
+    yield _inverted(questions[compares], "comparison questions invert too", None)
     yield _inverted(own, "self-rating inverts at 3 hops", 0.684, "self_rating")
     amplified = auroc_difference(own["lexical"], own["lexical_closed"], own["oracle"], groups=own["group"])
     yield _claim("PHC", own, "retrieval amplifies the inversion", "no size", amplified)

@@ -1,0 +1,60 @@
+"""How long a report of many answers takes to open. Needs Chromium on PATH.
+
+The answers are 100 synthetic ones from a tiny random model, repeated: more than one compressed block holds.
+"""
+
+import shutil
+import statistics
+import time
+from itertools import cycle, islice
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from unittest.mock import patch
+
+import harness
+import pandas as pd
+from playwright.sync_api import sync_playwright
+
+import rag_circuits as rc
+from rag_circuits.data.chains import make_chains
+from rag_circuits.report import page
+
+
+def write(path: Path, model, size: int, passages: int, sentences: int) -> None:
+    chains, cards = make_chains("invented", 2, n=100), []
+    texts = cycle(passage.text for chain in chains for passage in chain.passages)
+    for chain in chains:
+        context = [" ".join(islice(texts, sentences)) for _ in range(passages)]
+        cards.append(rc.explain(model, chain.question, context, answer=chain.gold, gold=chain.gold).card)
+    # Each card is rendered once, and then only given its place.
+    html = {card: str(page.card_html(card, anchor="PLACE")) for card in cards}
+    with patch.object(page, "card_html", lambda card, anchor: html[card].replace("PLACE", anchor, 1)):
+        page.write_report(path, islice(cycle(cards), size), title="Synthetic")
+
+
+def opening_seconds(report: Path, size: int) -> float:
+    with sync_playwright() as playwright:
+        offline, times = ["--host-resolver-rules=MAP * ~NOTFOUND"], []
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=offline)
+        for _ in range(5):
+            tab, start = browser.new_page(), time.perf_counter()
+            tab.goto(f"{report.as_uri()}#answer-{size}")
+            tab.wait_for_selector(f"#answer-{size} svg")
+            times.append(time.perf_counter() - start)
+            tab.close()
+    return statistics.median(times)
+
+
+parser = harness.parser(__doc__, "HuggingFaceTB/SmolLM2-135M-Instruct")  # lends its tokenizer
+parser.add_argument("--size", type=int, default=10_000)
+args, rows = parser.parse_args(), []
+with TemporaryDirectory() as scratch:
+    harness.save_tiny_model(tiny := Path(scratch, "tiny"), args.model)
+    model = rc.load_model(tiny, device="cpu", dtype="float32")
+    reports = {"short": Path(scratch, "short.html"), "long": Path(scratch, "long.html")}
+    for report, shape in zip(reports.values(), [(3, 1), (5, 10)], strict=True):
+        write(report, model, args.size, *shape)
+    for name, report in reports.items():
+        about = {"answers": args.size, "passages": name, "megabytes": report.stat().st_size / 1e6}
+        rows.append(about | {"seconds": opening_seconds(report, args.size)})
+harness.save(pd.DataFrame(rows), args.out, "report", model, model="a tiny random Llama")
