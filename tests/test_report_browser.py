@@ -69,7 +69,7 @@ def test_a_reader_clicks_through_the_report(found, page, tmp_path, monkeypatch):
     ids, why = page.locator("tbody td:first-child"), found[0]
     expect(ids).to_have_text(list("bcda"))
     for order in ("abcd", "dcba"):
-        page.get_by_role("button", name="id", exact=True).click()
+        page.locator("th button").first.click()
         expect(ids).to_have_text(list(order))
     page.fill("#search", "RED river")
     expect(ids).to_have_text(["b"])

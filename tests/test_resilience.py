@@ -15,12 +15,13 @@ import pytest
 
 from rag_circuits.cli.main import main
 from rag_circuits.data.questions import load_questions
+from rag_circuits.models.answering import Query
+from rag_circuits.models.chat import Request, ask
 from rag_circuits.models.local_chat import LocalChat
 from rag_circuits.models.prompts import Style
 from rag_circuits.runs import ray_pool
 from rag_circuits.runs.executors import Executor
 from rag_circuits.study.asking import Asker
-from rag_circuits.study.injection import sweep_rows
 from rag_circuits.study.measure import measure
 
 N = 48
@@ -118,13 +119,15 @@ def test_ray_survives_a_killed_worker_and_runs_the_experiments(
 
     def experiments():
         examples, asker = load_questions("chains", split="dev", n=3, passages=6), Asker(LocalChat(tiny_chat))
-        pool = load_questions("chains", split="dev", context="none")
         lengths = measure(
             "toy", lambda _, r: [{"n": len(r.text)}], tiny_chat, examples, Style(answer_tokens=3), {}
         )
-        return lengths, asker.run(
-            "toy", examples, lambda own: sweep_rows(asker, own, [()] * 3, pool, full=False)
-        )
+
+        def replies(batch):
+            requests = [Request(Query(example.question).messages, tokens=3) for example in batch]
+            return pd.DataFrame({"text": [reply.text for reply in ask(asker.chat, requests)]})
+
+        return lengths, asker.run("toy", examples, replies)
 
     killed = []
     try:
