@@ -49,11 +49,13 @@ def combination(
     points = [(factor, point(sample.columns[i], classes)) for i, (factor, _) in enumerate(terms)]
     return _percentile_estimate(sample, lambda w: np.sum([a * f(w) for a, f in points], axis=0), 0, seed)
 
-# %% ../../nbs/api/stats/curve.ipynb #e4dc08d5
+# %% ../../nbs/api/stats/curve.ipynb #e121e368
 def ratio(above: ArrayLike, below: ArrayLike, *, groups: ArrayLike | None = None, seed: int = 0) -> Estimate:
     "The sum of one column over the sum of another, tested against 0. A ratio that can't vary has no width."
     sample = _sample([above, below], groups)
     top, bottom = sample.columns
+    if shortage := sample.shortage():
+        return sample.refusal(shortage)
     if bottom.sum() and np.allclose(top, (value := top.sum() / bottom.sum()) * bottom, rtol=0, atol=1e-12):
         return sample.estimate(value, value, value)
     return _percentile_estimate(sample, lambda weights: weights @ top / (weights @ bottom), 0, seed)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['musique', 'models_table', 'chain_sets', 'before_the_answer', 'second_paper_claims']
 
-# %% ../../nbs/api/study/second_paper.ipynb #f91fa13d
+# %% ../../nbs/api/study/second_paper.ipynb #cd4b67c6
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -18,15 +18,15 @@ from ..confabulation.law import LAW, RULES, find_peaks
 from ..report.claims import Claim, claims_table
 from ..report.confabulation import CONTRASTS, SPIKE, arm_contrast
 from ..report.escalation import lead, scores_of
-from ..stats.contrast import auroc, auroc_difference
-from ..stats.curve import unpaired_difference
+from ..stats.contrast import auroc
+from ..stats.curve import combination, unpaired_difference
 from ..stats.estimate import Estimate
 from ..stats.estimators import spearman
 from .answer_tables import by_question, load_answers
 from .results import has_results, load_results
 from .routers import decided
 
-# %% ../../nbs/api/study/second_paper.ipynb #93bb9f74
+# %% ../../nbs/api/study/second_paper.ipynb #01513b05
 def _claim(
     topic: str, rows: pd.DataFrame, claim: str, paper: str, raw: Estimate, label: str = "oracle", **more: Any
 ) -> Claim:
@@ -80,7 +80,9 @@ def _phc(results: str) -> Iterator[Claim]:
     )
     yield _inverted(questions[compares], "comparison questions invert too", None)
     yield _inverted(own, "self-rating inverts at 3 hops", 0.684, "self_rating")
-    amplified = auroc_difference(own["lexical"], own["lexical_closed"], own["oracle"], groups=own["group"])
+    amplified = combination(
+        [(1, own["lexical"]), (-1, own["lexical_closed"])], own["oracle"], groups=own["group"]
+    )
     yield _claim("PHC", own, "retrieval amplifies the inversion", "no size", amplified)
 
 # %% ../../nbs/api/study/second_paper.ipynb #71ddd4d1
