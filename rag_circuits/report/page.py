@@ -56,7 +56,7 @@ def _row(item: Card | Unexplained) -> dict[str, Any]:
         "more": " ".join(dict.fromkeys(filter(None, [*more, "not found" * bool(item.notes)]))),
     }
 
-# %% ../../nbs/api/report/page.ipynb #775dae37
+# %% ../../nbs/api/report/page.ipynb #279f8df8
 _PLAIN, _BLOCK = 100, 25
 
 
@@ -92,7 +92,7 @@ def write_report(
     (folder := Path(path).parent).mkdir(parents=True, exist_ok=True)
     code, opening = (
         _bytes(script("card", "list")),
-        bundled("nbs/api/report/assets/page.html").read_text("utf-8"),
+        bundled("nbs/api/report/assets/page.jinja").read_text("utf-8"),
     )
     with TemporaryFile(dir=folder) as cards, TemporaryFile(dir=folder) as rows:
         summary = _Summary(rows)
