@@ -16,8 +16,9 @@ from unittest.mock import patch
 
 from ..core.errors import RagCircuitsError
 
-# %% ../../nbs/api/runs/ray_pool.ipynb #4dcb18fd
+# %% ../../nbs/api/runs/ray_pool.ipynb #5fb752ac
 def _connect(address: str) -> Any:
+    os.environ.setdefault("RAY_DISABLE_FAILURE_SIGNAL_HANDLER", "1")  # or a notebook's end prints a stack
     if not address:
         os.environ.update(RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0")
         os.environ.setdefault("RAY_worker_niceness", "0")  # at Ray's own 15, a busy machine starves them
