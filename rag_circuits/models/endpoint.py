@@ -43,7 +43,19 @@ def _read(completion: Any, request: Request) -> Reply:
             choices[name] = choices.get(name, 0) + math.exp(rival.logprob)
     return Reply(text, [(entry.token, entry.logprob) for entry in entries], choices, cut_off)
 
-# %% ../../nbs/api/models/endpoint.ipynb #9b360b66
+# %% ../../nbs/api/models/endpoint.ipynb #06ab8420
+def _options(request: Request, max_tokens: int, refused: set[str]) -> dict[str, Any]:
+    limit = "max_completion_tokens" if "max_tokens" in refused else "max_tokens"
+    options = {
+        "messages": [{"role": role, "content": text} for role, text in request.messages],
+        "temperature": request.temperature,
+        limit: max_tokens,
+    }
+    if "logprobs" not in refused:
+        options |= {"logprobs": True} | ({"top_logprobs": 5} if request.choices else {})
+    return options if "seed" in refused else options | {"seed": request.seed}
+
+# %% ../../nbs/api/models/endpoint.ipynb #78ed6e8f
 @dataclass(frozen=True)
 class Endpoint:
     "A model behind an OpenAI-compatible API."
@@ -76,17 +88,6 @@ class Endpoint:
         text, key = " ".join(str(error).split()), os.environ.get(self.key_variable)
         return text.replace(key, "[key]") if key else text
 
-    def _options(self, request: Request, refused: set[str]) -> dict[str, Any]:
-        limit = "max_completion_tokens" if "max_tokens" in refused else "max_tokens"
-        options = {
-            "messages": [{"role": role, "content": text} for role, text in request.messages],
-            "temperature": request.temperature,
-            limit: self.max_tokens,
-        }
-        if "logprobs" not in refused:
-            options |= {"logprobs": True} | ({"top_logprobs": 5} if request.choices else {})
-        return options if "seed" in refused else options | {"seed": request.seed}
-
     def _ask(self, client: Any, request: Request) -> Reply:
         import openai
 
@@ -95,7 +96,7 @@ class Endpoint:
             refused = set(self._refused)
             try:
                 completion = client.chat.completions.create(
-                    model=self.model, **self._options(request, refused)
+                    model=self.model, **_options(request, self.max_tokens, refused)
                 )
             except (openai.BadRequestError, openai.UnprocessableEntityError) as error:
                 named = {name for name in ("logprobs", "seed", "max_tokens") if name in str(error)}
