@@ -10,7 +10,7 @@ STAMP := .venv/.installed
 # Starts a recipe that must neither read nor fill the user's cache.
 SCRATCH = scratch=$$(mktemp -d) && trap 'rm -rf "$$scratch"' EXIT && export RAG_CIRCUITS_CACHE="$$scratch/cache"
 
-.PHONY: help reproduce lab docs outputs export test lint types check-export browser pytest notebooks smoke
+.PHONY: help reproduce lab docs manifest outputs export test lint types check-export browser pytest notebooks smoke
 
 help: ## list these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-13s %s\n", $$1, $$2}' Makefile
@@ -26,8 +26,14 @@ reproduce: $(STAMP) ## run the experiments and draw the paper; PROFILE=quick by 
 lab: $(STAMP) ## open the notebooks in JupyterLab
 	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/jupyter-lab
 
-docs: $(STAMP) ## render the site to _site
+docs: $(STAMP) ## render the site to _site, and check its links
 	scripts/quarto render
+	$(BIN)/python scripts/check_links.py _site
+
+manifest: $(STAMP) ## redraw the paper from the committed rows, and write data/manifest.json and the README's results
+	$(SCRATCH) && $(BIN)/rag-circuits reproduce --profile cpu --only paper --out "$$scratch/out" && \
+		cp "$$scratch/out/manifest.json" data/manifest.json
+	$(BIN)/python scripts/readme.py
 
 outputs: $(STAMP) ## run the pages that show results and store their outputs; NOTEBOOKS=... for others
 	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python scripts/run_notebooks.py --store $(NOTEBOOKS)

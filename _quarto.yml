@@ -6,6 +6,7 @@ project:
     - nbs/index.ipynb # the first is the home page
     - "nbs/**/*.ipynb"
     - "nbs/**/*.qmd"
+  post-render: scripts/colab.py
 
 execute:
   enabled: false
@@ -20,13 +21,51 @@ website:
   sidebar:
     style: docked
     search: true
-    collapse-level: 2
+    collapse-level: 1
     contents:
       - nbs/index.ipynb
+      - nbs/paper/01_claims.ipynb
       - section: Guides
-        contents: "nbs/guides/*"
-      - section: Paper
-        contents: "nbs/paper/*"
+        contents:
+          - nbs/guides/10_fix.qmd
+          - nbs/guides/01_logs.qmd
+          - nbs/guides/09_route.qmd
+          - nbs/guides/02_models.qmd
+          - nbs/guides/08_detect_and_steer.ipynb
+          - nbs/guides/04_case_study.ipynb
+          - nbs/guides/05_performance.ipynb
+          - nbs/guides/03_reproduce.qmd
+          - nbs/guides/11_provenance.ipynb
+          - nbs/guides/06_departures.qmd
+          - nbs/guides/07_architecture.qmd
+      - section: Why RAG Fails
+        contents:
+          - nbs/paper/02_structure.ipynb
+          - nbs/paper/03_layers.ipynb
+          - nbs/paper/04_routing.ipynb
+          - nbs/paper/05_detection.ipynb
+          - nbs/paper/06_control.ipynb
+          - nbs/paper/07_pruning.ipynb
+          - nbs/paper/10_transcoders.ipynb
+          - nbs/paper/11_agreement.ipynb
+      - section: Anchored Confabulation
+        contents:
+          - nbs/paper/12_retrieval.ipynb
+          - nbs/paper/13_phc.ipynb
+          - nbs/paper/14_injection.ipynb
+          - nbs/paper/15_threshold_law.ipynb
+          - nbs/paper/16_router.ipynb
+      - section: Both papers
+        contents:
+          - nbs/paper/20_models.ipynb
+          - nbs/paper/21_joint.ipynb
+      - section: Checks of the tool
+        contents:
+          - nbs/paper/08_blame.ipynb
+          - nbs/paper/17_diagnosis.ipynb
+          - nbs/paper/18_risk.ipynb
+          - nbs/paper/19_repair.ipynb
+          - nbs/paper/09_judge.ipynb
       - section: Experiments
         contents: "nbs/experiments/*"
       - section: Library

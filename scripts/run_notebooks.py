@@ -14,11 +14,7 @@ from jupyter_client import KernelManager
 from nbclient import NotebookClient
 from nbclient.exceptions import CellExecutionError
 
-RESET = """%reset -f
-if pyplot := __import__("sys").modules.get("matplotlib.pyplot"):
-    pyplot.close("all")
-del pyplot
-__import__("gc").collect();"""
+from rag_circuits.study.kernel import RESET
 
 
 def run(path: Path, kernel: KernelManager, store: bool) -> bool:

@@ -12,6 +12,9 @@ from rag_circuits.core.errors import InputError, ModelError
 from rag_circuits.core.example import Turn
 from rag_circuits.core.graph import Graph
 from rag_circuits.core.prompt import Region
+from rag_circuits.diagnosis.examine import Readings
+from rag_circuits.diagnosis.readings import read_features
+from rag_circuits.diagnosis.risk import setting_of
 from rag_circuits.models.forward import Tape
 from rag_circuits.models.generation import Response
 from rag_circuits.models.prompts import Style
@@ -69,7 +72,12 @@ def test_the_final_answer_is_graded(tiny_chat, answer, gold, correct):
 
 def test_a_cut_off_answer_is_not_graded(tiny_chat):
     why = rc.explain(tiny_chat, QUESTION, PASSAGES, answer="Aul", gold="Aul")
-    cut = explanation.assemble(why.example, Response(why.credit.prompt, cut_off=True), why.credit, why.graph)
+    prompt = why.credit.prompt
+    setting = setting_of(tiny_chat.identity, why.example, prompt, "short")
+    readings = Readings(read_features(tiny_chat, prompt), None, setting)
+    cut = explanation.assemble(
+        why.example, Response(prompt, cut_off=True), why.credit, why.graph, None, readings
+    )
     assert why.correct and cut.correct is None and "cut off" in repr(cut)
 
 

@@ -15,7 +15,9 @@ import networkx as nx
 import pytest
 
 import rag_circuits as rc
+from rag_circuits.api import batch
 from rag_circuits.cli.main import main
+from rag_circuits.core.findings import CAUSES
 from rag_circuits.core.graph_files import load_graph
 
 PLAIN = Path(__file__).parent / "data/logs/plain.jsonl"
@@ -335,3 +337,69 @@ def test_reproduce_runs_what_was_asked(run, toy_study):
 def test_reproduce_refuses_an_unknown_parameter(run, toy_study):
     status, _, [message] = run("reproduce", "-p", "sead", "7")
     assert status == 1 and "unknown parameter 'sead'" in message
+
+
+def labelled(n):
+    for i in range(n):
+        record = {"question": f"Which river is town {i} on?", "passages": [f"Town {i} is on the Dessel."]}
+        yield record | {"answer": "The Dessel", "bad": False}
+        yield record | {"answer": "The Thames", "bad": True}
+
+
+def test_lines_have_a_cause_a_risk_and_the_checks_asked_for(explain):
+    log = write_log(GOOD | {"answer": "Dessel [3]", "v": 1}, GOOD | {"passages": [], "v": 2}, "{")
+    status, out, _ = explain(log, "--verify", "--repairs", "drop", "--group-by", "v")
+    cited, empty, bad = lines = read_lines()
+    assert status == 1 and "Fix the empty retrievals" in out and len({tuple(line) for line in lines}) == 1
+    assert cited["cause"] in CAUSES and 0 <= cited["risk"] <= 1 and bad["cause"] is bad["risk"] is None
+    assert cited["citations"][0]["status"] == "missing" and len(cited["verification"]["drops"]) == 1
+    assert [attempt["method"] for attempt in cited["repair"]["attempts"]] == ["drop"]
+    assert empty["cause"] == "nothing_retrieved" and empty["repair"]["method"] is None
+    assert report().index("What to do") < report().index('id="panes"') and "uncalibrated" in report()
+
+
+def test_a_failed_check_keeps_its_explanation(explain, monkeypatch):
+    def broken(*_):
+        raise MemoryError("no room")
+
+    monkeypatch.setattr(batch, "verified", broken)
+    status, _, [error] = explain(write_log(GOOD), "--verify")
+    [line] = read_lines()
+    assert status == 1 and "no room" in error and line["problems"] and line["passages"][0]["share"]
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        (["--group-by", "tema"], "their other fields are 'team'"),
+        (["--repairs", "escalate"], "needs a corpus"),
+        (["--repairs", "dorp"], "dorp"),
+        (["--corpus", "log.jsonl"], "add --repair"),
+        (["--repair", "--corpus", "nowhere"], "nowhere"),
+        (["--detector", "log.jsonl"], "not a detector"),
+    ],
+)
+def test_bad_options_are_refused_before_a_model_is_loaded(explain, args, message):
+    status, out, [error] = explain(write_log(GOOD | {"team": "red"}), *args)
+    assert status == 1 and message in error and "Loading" not in out
+
+
+def test_fit_prints_held_out_scores_and_explain_uses_its_detector(run, explain, tiny_chat_folder):
+    log = write_log(*labelled(16), GOOD)
+    status, out, err = run(
+        "fit", log, "--error-label", "bad", "--model", tiny_chat_folder, "--dtype", "float32"
+    )
+    assert (status, err) == (0, []) and "With no label, and left out: 1." in out
+    assert all(name in out for name in ("detector", "length", "new words", "log-probability"))
+    assert "new words" in out.partition("not clearly better than:")[2]  # which is perfect here
+    explain(log, "--limit", "2", "--detector", "detector.safetensors")
+    right, wrong = read_lines()
+    assert right["risk"] < 0.5 < wrong["risk"] and right["risk_details"]["calibrated"]
+
+
+@pytest.mark.parametrize(
+    ("args", "message"), [([], "no record has a label"), (["--label", "bad"], "too few labels: 3")]
+)
+def test_fit_refuses_too_few_labels_at_once(run, args, message):
+    status, out, [error] = run("fit", write_log(*labelled(3)), *args)
+    assert status == 1 and message in error and not out and not Path("detector.safetensors").exists()

@@ -66,8 +66,11 @@ def test_a_reader_clicks_through_the_report(found, page, tmp_path, monkeypatch):
     monkeypatch.setattr(report, "_BLOCK", 2)
     found.save(tmp_path)
     page.goto((tmp_path / "report.html").as_uri())
-    ids, why = page.locator("tbody td:first-child"), found[0]
-    expect(ids).to_have_text(list("bcda"))
+    ids, why = page.locator("#list td:first-child"), found[0]
+    riskiest = sorted((found[i] for i in (0, 1, 3)), key=lambda own: -own.risk)
+    expect(ids).to_have_text([*(own.example.id for own in riskiest), "d"])
+    expect(page.locator("#list td:nth-child(5)")).to_have_text(["#1", "#2", "#3", ""])
+    expect(page.locator(".rcx-rank")).to_have_text("Rank 1 of 3 in this log")
     for order in ("abcd", "dcba"):
         page.locator("th button").first.click()
         expect(ids).to_have_text(list(order))
@@ -79,7 +82,7 @@ def test_a_reader_clicks_through_the_report(found, page, tmp_path, monkeypatch):
     expect(page.locator("#cards")).to_contain_text("the question is empty")
     page.select_option("#verdict", "")
 
-    page.locator("tbody tr", has_text="Which river?").click()
+    page.locator("#list tr", has_text="Which river?").click()
     expect(page.locator(".rcx-edge").first).to_be_attached()
     assert numbers(whole := shares(page)) == percent(passage.share for passage in why.passages)
     page.get_by_role("button", name="sentence 2").click()
@@ -95,9 +98,23 @@ def test_a_reader_clicks_through_the_report(found, page, tmp_path, monkeypatch):
     page.get_by_role("button", name="sentence", exact=True).click()
     assert shares(page) == whole and page.locator(".rcx-by-sentence .rcx-sentence[title]").count()
 
-    page.locator("tbody tr", has_text="onerror").click()  # from a packed block
+    page.locator("#list tr", has_text="onerror").click()  # from a packed block
     expect(page.locator(".rcx-question")).to_have_text(HOSTILE)
     expect(page.locator(".rcx-passage p.rcx-text").nth(1)).to_have_text(HOSTILE)
+    assert not page.locator("img").count()
+
+
+def test_the_overview_narrows_the_list(found, page, tmp_path):
+    found.save(tmp_path, group_by=HOSTILE)
+    page.goto((tmp_path / "report.html").as_uri())
+    ids = page.locator("#list td:first-child")
+    page.get_by_role("button", name="no problem found").first.click()
+    expect(ids).to_have_count(int((found.to_frame()["cause"] == "none").sum()))
+    expect(page.locator(".rcx-diagnosis")).to_contain_text("No problem found")
+    page.locator(".groups table").get_by_role("button", name="onerror").click()
+    expect(ids).to_have_text(["a"])
+    page.locator("#picked").click()
+    expect(ids).to_have_count(4)
     assert not page.locator("img").count()
 
 
@@ -108,7 +125,7 @@ def test_a_notebooks_outputs_are_live_and_keep_text_as_text(found, page, tmp_pat
     expect(page.locator(".rcx-sketch > svg")).to_have_count(2)
     expect(page.locator(".rcx-question").nth(1)).to_have_text(HOSTILE)
     frame = page.frame_locator("iframe")
-    frame.locator("tbody tr").nth(1).click()
+    frame.locator("#list tr", has_text="=1+1").click()
     expect(frame.locator(".rcx-question")).to_have_text("=1+1")
 
 

@@ -1,7 +1,5 @@
 import json
 import sys
-from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import nbformat
 import pytest
@@ -10,7 +8,8 @@ from nbclient import NotebookClient
 from nbformat.v4 import new_code_cell, new_notebook
 
 from rag_circuits.core.errors import InputError, RagCircuitsError
-from rag_circuits.study import profiles, runner
+from rag_circuits.study import profiles
+from rag_circuits.study.kernel import open_kernel
 from rag_circuits.study.profiles import plan
 from rag_circuits.study.runner import reproduce
 
@@ -208,14 +207,37 @@ def test_a_failing_notebook_names_its_cause_and_its_copy(project, body, cause):
     assert not (project / "out/smoke/figures").exists()
 
 
+DRAWING = """
+import pandas as pd
+from rag_circuits.report.tables import save_table
+from rag_circuits.study.results import load_results, save_results
+assert "left_over" not in globals()
+left_over = True
+save_results(pd.DataFrame({"x": [1]}), out, "NAME", revision="r", dtype="float32")
+save_table(load_results(f"{out}/results", "NAME"), out, "NAME")
+"""
+
+
+def test_the_manifest_ties_each_table_to_its_rows_and_outlasts_a_partial_run(project):
+    for name in ("one", "two"):
+        notebook(project / f"nbs/paper/{name}.ipynb", 'out = ""\nresults = ""', DRAWING.replace("NAME", name))
+    out = reproduce("smoke", only=["one", "two"])
+    before = json.loads((out / "manifest.json").read_text())
+    entry = {"notebook": "nbs/paper/two.ipynb", "parameters": {}, "rows": ["results/two.parquet"]}
+    assert before["outputs"]["tables/two.csv"] == entry and len(before["outputs"]) == 4
+    assert before["rows"]["results/one.parquet"]["provenance"] == {"revision": "r", "dtype": "float32"}
+    reproduce("smoke", only=["two"])
+    assert json.loads((out / "manifest.json").read_text()) == before and not list(out.glob(".*"))
+
+
 def test_an_open_notebook_shows_the_bar_in_its_cell_and_keeps_none_of_it(monkeypatch):
     monkeypatch.delenv("TQDM_DISABLE", raising=False)
     code = (
         "from rag_circuits.runs.progress import progress\nwith progress('Counting', 1) as step:\n    step()"
     )
     messages = []
-    with TemporaryDirectory() as folder:  # a socket's path must be short
-        client = NotebookClient(new_notebook(), kernel_manager_class=runner._kernel_manager(Path(folder)))
+    with open_kernel() as kernel:
+        client = NotebookClient(new_notebook(), km=kernel)
         with client.setup_kernel():
             run_sync(client.kc.execute_interactive)(
                 code, allow_stdin=True, output_hook=messages.append, timeout=60

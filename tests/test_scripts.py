@@ -1,3 +1,4 @@
+import hashlib
 import json
 import runpy
 import shutil
@@ -47,3 +48,39 @@ def test_a_page_shows_exported_source_and_no_directive():
     assert prose.strip() == "Some prose."
     assert "python\ndef more(n):\n    return n + 1\n" in definition
     assert example == "more(1)"
+
+
+def script(name):
+    return runpy.run_path(str(ROOT / "scripts" / name))
+
+
+def test_the_link_check_finds_missing_pages_and_anchors(tmp_path):
+    links = ["b.html#here", "#", "https://example.org/x", "b.html#gone", "c.ipynb", "../outside.html"]
+    (site := tmp_path / "site").mkdir()
+    (site / "a.html").write_text("".join(f'<a href="{link}">' for link in links))
+    for page in (site / "b.html", tmp_path / "outside.html"):
+        page.write_text('<h2 id="here">')
+    assert script("check_links.py")["broken_links"](site) == sorted(f"a.html: {link}" for link in links[3:])
+
+
+def test_the_colab_tour_installs_the_package_and_links_to_the_site(tmp_path):
+    colab = script("colab.py")
+    (tmp_path / "nbs").mkdir()
+    (tmp_path / "nbs/index.html").write_text(colab["PLACE"])
+    colab["publish"](tmp_path, "team/repo")
+    nbformat.validate(tour := nbformat.read(tmp_path / "tour.ipynb", 4))
+    assert colab["PLACE"] in nbformat.read(ROOT / "nbs/index.ipynb", 4).cells[0].source
+    assert tour.cells[1].source.endswith("git+https://github.com/team/repo")
+    assert "(https://team.github.io/repo/nbs/guides/01_logs.html)" in tour.cells[-1].source
+    assert "github/team/repo/blob/gh-pages/tour.ipynb" in (tmp_path / "nbs/index.html").read_text()
+
+
+def test_the_readme_and_the_manifest_match_the_committed_rows(monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["readme.py", "--check"])
+    assert script("readme.py")["main"]() == 0
+    manifest = json.loads((ROOT / "data/manifest.json").read_text())
+    assert manifest["outputs"] and all(own["rows"] for own in manifest["outputs"].values())
+    for name, about in manifest["rows"].items():
+        assert hashlib.sha256((ROOT / name).read_bytes()).hexdigest() == about["sha256"], (
+            "run `make manifest`"
+        )

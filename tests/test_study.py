@@ -11,13 +11,16 @@ from rag_circuits.core.errors import InputError, RagCircuitsError
 from rag_circuits.core.example import Example, Passage
 from rag_circuits.core.prompt import Region
 from rag_circuits.diagnosis.removal import removal_drops
+from rag_circuits.models.chat import Reply
 from rag_circuits.models.forward import record
+from rag_circuits.models.model_judge import Judge
 from rag_circuits.models.prompts import Style, build_prompt
 from rag_circuits.report.agreement import metric_agreement, share_agreement
 from rag_circuits.stats.estimate import Estimate
 from rag_circuits.stats.verdict import auroc_verdict
 from rag_circuits.study import cache
 from rag_circuits.study.blame import blame_table, measure_blame
+from rag_circuits.study.measure import measure
 from rag_circuits.study.results import describe_source, load_results, save_results
 from rag_circuits.study.structure import measure_structure
 from rag_circuits.tracing.method import Method
@@ -166,4 +169,18 @@ def test_verdicts(low, high, direction, p, smaller, verdict):
     estimate = Estimate((low + high) / 2, low, high, 200)
     assert auroc_verdict(estimate, direction=direction, corrected_p=p, smaller_class=smaller).startswith(
         verdict
+    )
+
+
+def test_a_model_judge_labels_the_rows_and_is_on_record(tiny_chat):
+    class Agreeing:
+        identity = property(lambda _: {"model": "agreeing"})
+
+        def complete(self, requests):
+            return enumerate(Reply(text) for text in ["Yes", "No", "Hmm"])
+
+    logged = [replace(example, answer="Aul") for example in EXAMPLES]
+    rows = measure("judged", lambda *_: [{}], tiny_chat, logged, BRIEF, {}, judge=Judge(Agreeing()))
+    assert (
+        rows["correct"].tolist() == [True, False, pd.NA] and rows.attrs["provenance"]["judge"] == "agreeing"
     )

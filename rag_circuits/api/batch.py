@@ -5,13 +5,14 @@
 # %% auto #0
 __all__ = ['explain_many']
 
-# %% ../../nbs/api/api/batch.ipynb #1bf1f3ff
+# %% ../../nbs/api/api/batch.ipynb #c0a33176
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import safetensors.numpy
 
+from .checks import Checks, remember, repaired, verified
 from .explanation import Explanation, assemble, traced_for_a_card
 from ..core.answer_sources import AnswerSources
 from ..core.credit import Credit
@@ -20,6 +21,10 @@ from ..core.example import Example
 from ..core.graph_files import load_graph, save_graph
 from ..core.prompt import Prompt
 from ..core.resources import atomic_write
+from ..diagnosis.examine import Readings
+from ..diagnosis.readings import closed_book
+from ..diagnosis.risk import RiskDetector, setting_of
+from ..diagnosis.risk_features import RISK_FEATURES, Features
 from ..models.generation import Response, respond
 from ..models.loading import Model
 from ..models.prompts import Style, build_prompt
@@ -30,8 +35,8 @@ from ..tracing.method import TRACE_VERSION, Method
 from ..tracing.trace import Trace
 from ..tracing.transcoders import TranscoderSet
 
-# %% ../../nbs/api/api/batch.ipynb #7e1413fc
-_VERSION = 1  # of what is stored below
+# %% ../../nbs/api/api/batch.ipynb #d8dd3276
+_VERSION = 2  # of what is stored below
 
 
 def _key(
@@ -43,7 +48,7 @@ def _key(
     example: Example,
 ) -> str:
     return make_key(
-        versions=[_VERSION, TRACE_VERSION],
+        versions=[_VERSION, TRACE_VERSION, RISK_FEATURES],
         answer=answer_key(model, example, style),
         method=method,
         by_sentence=by_sentence,
@@ -51,7 +56,7 @@ def _key(
         gold=example.gold if method.target == "contrast" else None,
     )
 
-# %% ../../nbs/api/api/batch.ipynb #67eda211
+# %% ../../nbs/api/api/batch.ipynb #f0d1217e
 _GRAPH, _CREDIT = ".graph.safetensors", ".credit.safetensors"
 
 
@@ -64,16 +69,25 @@ class _Traces(Store):
             record if record and all(self.path(key, side).is_file() for side in (_GRAPH, _CREDIT)) else None
         )
 
-    def save(self, key: str, response: Response, traced: Trace) -> dict[str, Any]:
+    def save(self, key: str, response: Response, traced: Trace, readings: Readings) -> dict[str, Any]:
         "Write the side files, and return the record."
         save_graph(traced.graph, self.path(key, _GRAPH))
         parts = {name: getattr(traced.credit, name) for name in ("embedding", "bias", "error")}
         parts |= asdict(traced.sources) if traced.sources else {}
+        parts |= {f"risk.{name}": values for name, values in readings.features.items()}
         with atomic_write(self.path(key, _CREDIT)) as draft:
             draft.write_bytes(safetensors.numpy.save(parts))
-        return {"target": traced.credit.target, "forced": response.forced, "cut_off": response.cut_off}
+        flags = {"forced": response.forced, "cut_off": response.cut_off}
+        return {
+            "target": traced.credit.target,
+            "closed_book": readings.closed_book,
+            "setting": readings.setting,
+            **flags,
+        }
 
-    def load(self, key: str, record: dict[str, Any], example: Example) -> Explanation:
+    def load(
+        self, key: str, record: dict[str, Any], example: Example, detector: RiskDetector | None
+    ) -> Explanation:
         graph, file = load_graph(self.path(key, _GRAPH)), self.path(key, _CREDIT)
         assert isinstance(graph.prompt, Prompt)
         try:
@@ -82,9 +96,12 @@ class _Traces(Store):
             raise InputError(f"{file} is damaged; delete it, and run again") from error
         sources = AnswerSources(parts.pop("sentences"), parts.pop("tokens"))
         response = Response(graph.prompt, record["forced"], record["cut_off"])
-        return assemble(example, response, Credit(graph.prompt, record["target"], **parts), graph, sources)
+        features: Features = {name[5:]: parts.pop(name) for name in [*parts] if name.startswith("risk.")}
+        credit = Credit(graph.prompt, record["target"], **parts)
+        readings = Readings(features, record["closed_book"], record["setting"])
+        return assemble(example, response, credit, graph, sources, readings, detector)
 
-# %% ../../nbs/api/api/batch.ipynb #4cf85469
+# %% ../../nbs/api/api/batch.ipynb #ef5222fc
 _CHUNK = 256  # examples whose prompts are built at once
 
 
@@ -101,7 +118,29 @@ def _responses(
     for example in left.values():
         yield from _responses(model, [example], style, for_tracing)
 
-# %% ../../nbs/api/api/batch.ipynb #f417c3ad
+
+def _closed_book(model: Model, examples: Sequence[Example]) -> list[str | None]:
+    try:
+        return closed_book(model, examples)
+    except (RuntimeError, MemoryError):
+        return [None] if len(examples) == 1 else [_closed_book(model, [example])[0] for example in examples]
+
+# %% ../../nbs/api/api/batch.ipynb #7aad07df
+def _checked(model: Model, why: Explanation, checks: Checks) -> Explanation:
+    steps: dict[str, Any] = {}
+    if checks.verify:
+        steps["verification"] = lambda: verified(model, why.card)
+    if checks.repair:
+        steps["repair"] = lambda: repaired(model, why.card, checks.methods, checks.corpus, checks.detector)
+    for name, step in steps.items():
+        try:
+            why = replace(why, diagnosis=replace(why.diagnosis, **{name: step()}))
+        except (InputError, RuntimeError, MemoryError) as error:
+            problems = (*why.diagnosis.problems, f"The {name} failed: {' '.join(str(error).split())}")
+            why = replace(why, diagnosis=replace(why.diagnosis, problems=problems))
+    return why
+
+# %% ../../nbs/api/api/batch.ipynb #376af7d1
 def explain_many(
     model: Model,
     examples: Sequence[Example],
@@ -110,11 +149,13 @@ def explain_many(
     method: Method,
     transcoders: TranscoderSet | None = None,
     by_sentence: bool = True,
+    checks: Checks | None = None,
     label: str | None = "Explaining",  # for the progress bar
 ) -> Iterator[Explanation | Failure]:
     "Trace what the cache lacks; then read back each example's explanation, or why it has none, in order."
     build_prompt(model.tokenizer, Example("", "?"), style)  # a model that can't be prompted fails once, here
     store, keys, unfit = _Traces("explanations"), dict[int, str](), dict[int, Failure]()
+    model, asked = remember(model), checks or Checks()
     for example in examples:
         try:
             keys[id(example)] = _key(model, style, method, transcoders, by_sentence, example)
@@ -124,22 +165,33 @@ def explain_many(
     def key(example: Example) -> str:
         return keys[id(example)]
 
-    def finish(example: Example, response: Response) -> dict[str, Any] | Exception:
+    def finish(example: Example, response: Response, closed: str | None) -> dict[str, Any] | Exception:
         try:
-            traced = traced_for_a_card(model, example, response, style, method, transcoders, by_sentence)
+            traced, features = traced_for_a_card(
+                model, example, response, style, method, transcoders, by_sentence
+            )
         except Exception as error:
             return error
-        return store.save(key(example), response, traced)
+        setting = setting_of(model.identity, example, response.prompt, traced.graph.info["prompt"])
+        return store.save(key(example), response, traced, Readings(features, closed, setting))
 
     def work(missing: list[Example]) -> Iterator[tuple[Example, dict[str, Any] | Exception]]:
         for start in range(0, len(missing), _CHUNK):
             chunk = missing[start : start + _CHUNK]
+            closed = dict(zip(map(id, chunk), _closed_book(model, chunk), strict=True))
             for example, response in _responses(model, chunk, style, not method.cut_passages):
-                yield example, response if isinstance(response, Exception) else finish(example, response)
+                yield (
+                    example,
+                    response
+                    if isinstance(response, Exception)
+                    else finish(example, response, closed[id(example)]),
+                )
 
     def read(example: Example, record: dict[str, Any] | Failure) -> Explanation | Failure:
         try:
-            return record if isinstance(record, Failure) else store.load(key(example), record, example)
+            if isinstance(record, Failure):
+                return record
+            return _checked(model, store.load(key(example), record, example, asked.detector), asked)
         except InputError as error:
             return Failure(str(error))
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['CreditedPassage', 'Explanation', 'traced_for_a_card', 'assemble', 'explain']
 
-# %% ../../nbs/api/api/explanation.ipynb #d544190c
+# %% ../../nbs/api/api/explanation.ipynb #26b65efc
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
@@ -13,18 +13,33 @@ from typing import Any
 
 import torch
 
+from rag_circuits.api.checks import (
+    CorpusSource,
+    as_detector,
+    as_retriever,
+    model_of,
+    remember,
+    repaired,
+    verified,
+)
 from .sentences import AnswerSentence, PassageSentence, credited_sentences, sourced_sentences
-from .settings import choose_method
+from .settings import choose_method, choose_repairs
 from ..core.answer_sources import AnswerSources
 from ..core.control import Control
 from ..core.credit import Credit
 from ..core.errors import InputError
 from ..core.example import Example, Passage, Turn
+from ..core.findings import Diagnosis, Repair, Verification
 from ..core.graph import Graph
 from ..core.own_prompts import not_found
 from ..data.examples import as_example
 from ..data.templates import Template, as_template
+from ..diagnosis.examine import Readings, examine
+from ..diagnosis.readings import closed_book, read_features
+from ..diagnosis.risk import RiskDetector, prompt_kind, setting_of
+from ..diagnosis.risk_features import Features
 from ..metrics.structure import graph_metrics
+from ..models.forward import record_prompt
 from ..models.generation import Response, respond
 from ..models.judge import is_correct
 from ..models.loading import Model, load_model
@@ -45,7 +60,7 @@ class CreditedPassage(Passage):
     credit: float
     sentences: tuple[PassageSentence, ...] = ()  # its title first, if it has one
 
-# %% ../../nbs/api/api/explanation.ipynb #176111fb
+# %% ../../nbs/api/api/explanation.ipynb #9806e26f
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class Explanation:
     "One answer, traced. In Jupyter it shows as shaded passages."
@@ -60,9 +75,36 @@ class Explanation:
     metrics: dict[str, float]  # the graph's; NaN where it is too small to have one
     graph: Graph  # its `info` records the model, the prompt and the method
     credit: Credit  # token by token
+    diagnosis: Diagnosis  # its cause in words, its risk by sentence, and its citations
     sentences: tuple[AnswerSentence, ...] = ()  # of the response, each with its sources
     sources: AnswerSources | None = None  # the same for each sentence and token, token by token
     notes: tuple[str, ...] = ()  # what a logged prompt lacked
+    detector: RiskDetector | None = None  # the user's own, if it gave the risk
+
+    @property
+    def cause(self) -> str:
+        "One of [the causes](../diagnosis/causes.ipynb)."
+        return self.diagnosis.finding.cause
+
+    @property
+    def risk(self) -> float:
+        "From 0 to 1. It is a probability of error if `diagnosis.risk.calibrated`, and otherwise only ranks."
+        return self.diagnosis.risk.score
+
+    def verify(self, model: Model | None = None) -> Verification:
+        "Check the blame by removing passages. By default it uses the model that explained the answer."
+        return verified(model_of(self.card, model), self.card)
+
+    def repair(
+        self,
+        model: Model | None = None,
+        *,
+        corpus: CorpusSource | None = None,  # to escalate to: a file, a folder, passages or a retriever
+        methods: str | Sequence[str] | None = None,  # of "control", "drop" and "escalate"
+    ) -> Repair:
+        "Try for a better answer, and choose without the gold one."
+        named = choose_repairs(methods, corpus=corpus is not None)
+        return repaired(model_of(self.card, model), self.card, named, as_retriever(corpus), self.detector)
 
     @property
     def card(self) -> Card:
@@ -74,18 +116,21 @@ class Explanation:
         lines = [
             f"Question: {self.example.question!r}",
             f"Answer:   {self.answer!r}" + f" ({verdict})" * bool(verdict),
+            f"Cause:    {self.diagnosis.finding.summary}",
+            f"Risk:     {self.diagnosis.risk}",
         ]
         for number, passage in enumerate(self.passages, 1):
             text = " ".join(f"{passage.title}: {passage.text}".removeprefix(": ").split())
             lines.append(f"{passage.share:+8.1%}  [{number}] {text[:64]}" + "…" * (len(text) > 64))
         lines += [] if self.passages else [" " * 10 + "(no passages)"]
         lines += [f"{share:+8.1%}  {name}" for name, share in self.regions.items() if share]
-        return "\n".join([*lines, *self.notes])
+        flagged = [c.summary for c in self.diagnosis.citations if c.status in ("missing", "uncredited")]
+        return "\n".join([*lines, *flagged, *self.notes])
 
     def _repr_html_(self) -> str:
         return str(card_html(self.card))
 
-# %% ../../nbs/api/api/explanation.ipynb #2c477d31
+# %% ../../nbs/api/api/explanation.ipynb #5724e764
 def traced_for_a_card(
     model: Model,
     example: Example,
@@ -94,8 +139,10 @@ def traced_for_a_card(
     method: Method,
     transcoders: TranscoderSet | None,
     by_sentence: bool,
-) -> Trace:
-    "The trace, with the sources of the answer's parts, and the kind of prompt on record."
+) -> tuple[Trace, Features]:
+    "The trace, with the sources of the answer's parts and the kind of prompt, and the features for risk."
+    if not method.cut_passages:
+        response = replace(response, tape=record_prompt(model.network, response.prompt, response.tape))
     traced = trace(
         model,
         response,
@@ -105,12 +152,18 @@ def traced_for_a_card(
         by_token=True,
         by_sentence=by_sentence,
     )
-    kind = style.prompt if example.prompt is None else "template" if example.prompt.template else "logged"
-    return replace(traced, graph=traced.graph.with_info(prompt=kind))
+    traced = replace(traced, graph=traced.graph.with_info(prompt=prompt_kind(example, style.prompt)))
+    return traced, read_features(model, response.prompt, response.tape)
 
 
 def assemble(
-    example: Example, response: Response, credit: Credit, graph: Graph, sources: AnswerSources | None = None
+    example: Example,
+    response: Response,
+    credit: Credit,
+    graph: Graph,
+    sources: AnswerSources | None,
+    readings: Readings,
+    detector: RiskDetector | None = None,
 ) -> Explanation:
     "The explanation of a traced response."
     shares, logged = credit.shares, example.answer
@@ -125,11 +178,16 @@ def assemble(
         )
         for j, (passage, share) in enumerate(zip(example.passages, shares.passages, strict=True))
     )
+    correct = is_correct(response.answer, example.golds, example.question) if graded else None
     return Explanation(
         example=example,
         answer=response.answer if logged is None else logged,
         response=response.text if logged is None else logged,
-        correct=is_correct(response.answer, example.golds, example.question) if graded else None,
+        correct=correct,
+        diagnosis=examine(
+            example, response.answer, correct, credit, readings, sources=sources, detector=detector
+        ),
+        detector=detector,
         cut_off=response.cut_off,
         passages=passages,
         regions=shares.regions,
@@ -141,7 +199,7 @@ def assemble(
         notes=tuple(not_found(example)),
     )
 
-# %% ../../nbs/api/api/explanation.ipynb #7fc615f5
+# %% ../../nbs/api/api/explanation.ipynb #54b82bcf
 def explain(
     model: Model | str | Path | torch.nn.Module,  # from `load_model`, or anything that it takes
     question: str,
@@ -158,8 +216,9 @@ def explain(
     control: Control | None = None,  # answer, and trace, under attention control
     method: Method | str | None = None,  # or a recipe's name
     transcoders: TranscoderSet | str | Path | None = None,  # a set or its source, to trace on that basis
+    detector: RiskDetector | str | Path | None = None,  # from `rag-circuits fit`, in place of ours
 ) -> Explanation:
-    "Answer a question from its passages, or take a logged answer, and trace where the answer came from."
+    "Answer a question from its passages, or take a logged answer, then trace and diagnose the answer."
     given = {"question": question, "passages": passages, "answer": answer, "system": system}
     example = as_example(
         given | {"gold": _as_logged(gold), "history": _as_logged(history), "messages": messages}, "1"
@@ -172,14 +231,17 @@ def explain(
         Style(prompt=prompt, control=control),
         choose_method(method, transcoders=transcoders is not None),
     )
-    model = model if isinstance(model, Model) else load_model(model)
+    detector = as_detector(detector)
+    model = remember(model if isinstance(model, Model) else load_model(model))
     if transcoders is not None and not isinstance(transcoders, TranscoderSet):
         transcoders = load_transcoders(transcoders, model)
     [(_, response)] = respond(model, [example], style, for_tracing=not method.cut_passages)
     if isinstance(response, Exception):
         raise response
-    traced = traced_for_a_card(model, example, response, style, method, transcoders, by_sentence)
-    return assemble(example, response, traced.credit, traced.graph, traced.sources)
+    traced, features = traced_for_a_card(model, example, response, style, method, transcoders, by_sentence)
+    setting = setting_of(model.identity, example, response.prompt, traced.graph.info["prompt"])
+    readings = Readings(features, closed_book(model, [example])[0], setting)
+    return assemble(example, response, traced.credit, traced.graph, traced.sources, readings, detector)
 
 
 def _as_logged(value: object) -> object:

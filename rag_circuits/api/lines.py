@@ -5,18 +5,19 @@
 # %% auto #0
 __all__ = ['COLUMNS', 'failed_line', 'explained_line', 'flat_row', 'encode_line']
 
-# %% ../../nbs/api/api/lines.ipynb #977bdc66
+# %% ../../nbs/api/api/lines.ipynb #6b5b0c56
 import json
 import math
 from dataclasses import asdict, fields
 from typing import TYPE_CHECKING, Any
 
+from ..core.findings import Diagnosis
 from ..tracing.method import Method
 
 if TYPE_CHECKING:
     from rag_circuits.api.explanation import Explanation
 
-# %% ../../nbs/api/api/lines.ipynb #ddd01f1e
+# %% ../../nbs/api/api/lines.ipynb #24d5f6f3
 _VERSION = 1
 
 
@@ -29,7 +30,21 @@ def failed_line(id: str, error: str | None, *, question: str | None = None) -> d
         "question": question,
         **dict.fromkeys(["answer", "response", "logged", "stand_in", "gold", "correct", "cut_off"]),
         **{"passages": [], "sentences": [], "notes": [], "regions": {}, "metrics": {}, "metadata": {}},
+        **dict.fromkeys(["cause", "risk", "diagnosis", "risk_details", "verification", "repair"]),
+        **{"citations": [], "problems": []},
         **dict.fromkeys(["graph_file", "model", "prompt", "method", "transcoders"]),
+    }
+
+
+def _diagnosed(diagnosis: Diagnosis) -> dict[str, Any]:
+    parts = asdict(diagnosis)
+    finding, risk = parts.pop("finding"), parts.pop("risk") | {"calibrated": diagnosis.risk.calibrated}
+    return {
+        "cause": finding.pop("cause"),
+        "risk": risk.pop("score"),
+        "diagnosis": finding,
+        "risk_details": risk,
+        **parts,
     }
 
 
@@ -39,6 +54,7 @@ def explained_line(why: "Explanation", *, graph_file: str | None = None) -> dict
     kept = ("title", "text", "source", "rank", "metadata", "share", "credit")
     return failed_line(example.id, None, question=example.question) | {
         **{name: getattr(why, name) for name in ("answer", "response", "correct", "cut_off", "regions")},
+        **_diagnosed(why.diagnosis),
         "logged": example.answer is not None,
         "gold": example.gold,
         "stand_in": why.card.stand_in,
@@ -58,14 +74,22 @@ def explained_line(why: "Explanation", *, graph_file: str | None = None) -> dict
         "transcoders": info.get("transcoders"),
     }
 
-# %% ../../nbs/api/api/lines.ipynb #969cb246
+# %% ../../nbs/api/api/lines.ipynb #60f59fd8
 def flat_row(line: dict[str, Any]) -> dict[str, Any]:
     "A line as a row of a table."
     passages = [{**passage, "number": n} for n, passage in enumerate(line["passages"], 1) if passage["share"]]
     top = max(passages, key=lambda passage: passage["share"], default={})
     sentence = max(top.get("sentences") or [{"share": 0}], key=lambda sentence: sentence["share"])
     return {
-        **{name: line[name] for name in ("id", "question", "answer", "gold", "correct", "error")},
+        **{
+            name: line[name]
+            for name in ("id", "question", "answer", "gold", "correct", "error", "cause", "risk")
+        },
+        "calibrated": (line["risk_details"] or {}).get("calibrated"),
+        "diagnosis": (line["diagnosis"] or {}).get("summary"),
+        "verification": (line["verification"] or {}).get("status"),
+        "repaired_by": (repair := line["repair"] or {}).get("method"),
+        "repaired_answer": repair["answer"] if repair.get("method") else None,
         "top_passage": top.get("number"),
         **{f"top_{name}": top.get(name) for name in ("share", "title", "source", "rank")},
         "top_sentence": sentence.get("text"),

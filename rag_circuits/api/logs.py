@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['explain_records', 'Explanations', 'explain_log']
 
-# %% ../../nbs/api/api/logs.ipynb #45699528
+# %% ../../nbs/api/api/logs.ipynb #59b0b0f6
 from collections.abc import Iterable, Mapping, Sequence
 from html import escape
 from os import PathLike
@@ -16,15 +16,19 @@ from typing import Any
 import pandas as pd
 
 from .batch import explain_many
+from .checks import Checks, CorpusSource, as_detector, as_retriever
 from .explanation import Explanation
 from .lines import explained_line, failed_line, flat_row
 from .outputs import REPORT, write_outputs
-from .settings import choose_method
+from .settings import choose_method, choose_repairs
+from ..core.errors import InputError
 from ..core.example import Example
 from ..data.logs import BadRecord, read_log
 from ..data.templates import Template, as_template, with_template
+from ..diagnosis.risk import RiskDetector
 from ..models.loading import Model, load_model
 from ..models.prompts import Style
+from ..report.overview import require_field
 from ..report.page import Unexplained
 from ..runs.executors import chunked
 from ..runs.map import Failure
@@ -49,7 +53,7 @@ def explain_records(
             found.append(result)
     return found
 
-# %% ../../nbs/api/api/logs.ipynb #7716740b
+# %% ../../nbs/api/api/logs.ipynb #1e7fd9e5
 class Explanations(list[Explanation | Unexplained]):
     "A log's explanations, in order. A record that has none is an `Unexplained`, with its `error`."
 
@@ -64,9 +68,13 @@ class Explanations(list[Explanation | Unexplained]):
             for i in self
         )
 
-    def save(self, folder: str | PathLike[str], title: str = "The log") -> None:
-        "Write the files that `rag-circuits explain` does."
-        write_outputs(Path(folder), self, title=title)
+    def save(
+        self, folder: str | PathLike[str], title: str = "The log", *, group_by: str | None = None
+    ) -> None:
+        "Write the files that `rag-circuits explain` does. `group_by` names a field that splits the report."
+        if group_by is not None:
+            require_field((item.example for item in self if isinstance(item, Explanation)), group_by)
+        write_outputs(Path(folder), self, title=title, group_by=group_by)
 
     def __repr__(self) -> str:
         return f"Explanations({sum(isinstance(item, Explanation) for item in self)} of {len(self)} records)"
@@ -79,7 +87,7 @@ class Explanations(list[Explanation | Unexplained]):
             f'<iframe title="Report" srcdoc="{page}" style="width: 100%; height: 900px; border: 0"></iframe>'
         )
 
-# %% ../../nbs/api/api/logs.ipynb #90d870c8
+# %% ../../nbs/api/api/logs.ipynb #6ab086da
 def explain_log(
     model: Model | str | Path,  # from `load_model`, or anything that it takes
     log: str | PathLike[str] | Iterable[Any],  # a file, a pandas DataFrame, or dicts
@@ -90,12 +98,20 @@ def explain_log(
     method: Method | str | None = None,
     transcoders: TranscoderSet | str | Path | None = None,
     by_sentence: bool = True,
+    detector: RiskDetector | str | Path | None = None,  # from `rag-circuits fit`, in place of ours
+    verify: bool = False,  # check each blame by removal
+    repair: bool | str | Sequence[str] = False,  # try for better answers; or the names of the repairs to use
+    corpus: CorpusSource | None = None,  # for the repair that escalates
 ) -> Explanations:
     "Explain every record. Finished ones are cached, and one that fails costs no other."
     records = list(
         with_template(read_log(log, columns=columns), None if template is None else as_template(template))
     )
     style, method = Style(prompt=prompt), choose_method(method, transcoders=transcoders is not None)
+    if corpus is not None and repair is False:
+        raise InputError("a corpus is searched only by a repair: pass repair=True")
+    named = None if isinstance(repair, bool) else choose_repairs(repair, corpus=corpus is not None)
+    checks = Checks(as_detector(detector), verify, repair is not False, named, as_retriever(corpus))
     model = model if isinstance(model, Model) else load_model(model)
     if transcoders is not None and not isinstance(transcoders, TranscoderSet):
         transcoders = load_transcoders(transcoders, model)
@@ -103,6 +119,6 @@ def explain_log(
     found = Explanations()
     with progress("Explaining", len(records)) as advance:
         for chunk in chunked(records, 16):
-            found += explain_records(model, chunk, **settings)
+            found += explain_records(model, chunk, checks=checks, **settings)
             advance(len(chunk))
     return found

@@ -33,12 +33,13 @@ def _graph_file(number: int, id: str, suffix: str) -> str:
     plain = "-".join(re.findall("[A-Za-z0-9]+", id))[:40]
     return f"graphs/{number:04}-{plain}".rstrip("-") + f".{suffix}"
 
-# %% ../../nbs/api/api/outputs.ipynb #84a15dca
+# %% ../../nbs/api/api/outputs.ipynb #f5d14331
 def write_outputs(
     folder: Path,
     items: Iterable["Explanation | Unexplained"],
     *,
     title: str,
+    group_by: str | None = None,  # a field of the records, to split the report's overview by
     export: str | None = None,  # a format for the graphs
     complain: Callable[[str], object] = print,  # is told of each graph that can't be exported
 ) -> None:
@@ -68,7 +69,7 @@ def write_outputs(
     text = {"encoding": "utf-8-sig", "errors": "backslashreplace", "newline": ""}
     with TemporaryFile(dir=folder) as lines, TemporaryFile("w+", dir=folder, **text) as rows:  # type: ignore[call-overload]
         (table := csv.writer(rows)).writerow(COLUMNS)
-        write_report(folder / REPORT, cards(), title=title)
+        write_report(folder / REPORT, cards(), title=title, group_by=group_by)
         rows.flush()
         for name, spooled in {LINES: lines, TABLE: rows.buffer}.items():
             spooled.seek(0)

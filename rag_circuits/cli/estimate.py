@@ -5,14 +5,12 @@
 # %% auto #0
 __all__ = ['dry_run']
 
-# %% ../../nbs/api/cli/estimate.ipynb #aa6490e6
-import time
+# %% ../../nbs/api/cli/estimate.ipynb #e3e502be
 from argparse import Namespace
 from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
-import torch
 from tqdm import tqdm
 
 from .console import complain
@@ -20,29 +18,18 @@ from .reading import Spool
 from ..core.answer_sources import answer_sentences
 from ..core.errors import InputError
 from ..core.example import Example
+from ..core.prompt import Region
 from ..data.logs import BadRecord
 from ..models.downloads import describe_model, download_bytes
-from ..models.kernels import Linear, fastest_dtype
+from ..models.kernels import fastest_dtype
 from ..models.loading import _DTYPES, DEFAULT_MODEL, _device
 from ..models.prompts import Style, build_prompt
+from ..models.speed import BASE_BYTES, seconds_per_token
 from ..tracing.memory import flow_memory
 from ..tracing.method import Method
 
-# %% ../../nbs/api/cli/estimate.ipynb #985390d8
-_OVERHEAD, _BASE_BYTES = 1.5, 0.8e9  # for all that is not a matrix product; for Python and its libraries
-
-
-def _seconds_per_token(config: Any, device: torch.device, dtype: torch.dtype) -> float:
-    "Of one pass through the blocks."
-    width = config.hidden_size
-    neurons = getattr(config, "intermediate_size", None) or 4 * width
-    x, layer = (torch.randn(rows, width, device=device).to(dtype) for rows in (256, neurons))
-    times = []
-    for _ in range(8):
-        start = time.perf_counter()
-        float(Linear(layer)(x)[0, 0])
-        times.append(time.perf_counter() - start)
-    return float(_OVERHEAD * min(times) / len(x) * config.num_hidden_layers * 3 * (1 + width / neurons))
+# %% ../../nbs/api/cli/estimate.ipynb #e78942cc
+_CLOSED_BOOK = 80  # tokens' worth, for asking again with no passages
 
 
 def _count(
@@ -61,21 +48,24 @@ def _count(
             continue
         written = 0 if record.answer is not None else 60 if record.prompt or style.prompt != "short" else 6
         sentences = 1 if args.no_sentences else len(answer_sentences(prompt)) or 1 + written // 25
-        counts.update(
-            usable=1, tokens=len(prompt), passes=(len(prompt) + written) * (1 + sentences) + 4 * written
+        answered = len(prompt.positions(Region.ANSWER)) + written
+        again = args.verify * (1.5 + len(record.passages) / 2) + bool(args.repair or args.repairs) * (
+            2 + bool(args.corpus)
         )
+        passes = (len(prompt) + written) * (1 + sentences + again) + 4 * written + 3 * answered + _CLOSED_BOOK
+        counts.update(usable=1, tokens=len(prompt), passes=round(passes))
         counts["longest"] = max(counts["longest"], len(prompt) + written)
     return counts
 
-# %% ../../nbs/api/cli/estimate.ipynb #17a3d039
+# %% ../../nbs/api/cli/estimate.ipynb #0cb7f117
 def dry_run(args: Namespace, records: Spool, method: Method) -> int:
     "Print the estimates, and return 1 if any record would fail."
     name, device = args.model or DEFAULT_MODEL, _device(args.device)
     dtype, (config, tokenizer) = _DTYPES.get(args.dtype) or fastest_dtype(device), describe_model(name)
     text = config.get_text_config()
     counts = _count(args, records, tokenizer, getattr(text, "max_position_embeddings", None) or 10**9)
-    seconds = counts["passes"] * _seconds_per_token(text, device, dtype)
-    memory = _BASE_BYTES + sum(
+    seconds = counts["passes"] * seconds_per_token(text, device, dtype)
+    memory = BASE_BYTES + sum(
         flow_memory(config, counts["longest"], dtype=dtype, device=device.type).values()
     )
     size = download_bytes(name)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['explain_log']
 
-# %% ../../nbs/api/cli/explain_log.ipynb #e57ce1a2
+# %% ../../nbs/api/cli/explain_log.ipynb #61196c33
 import sys
 from argparse import Namespace
 from collections import Counter
@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any
 from uuid import uuid4
 
 from ..api.outputs import LINES, REPORT, TABLE, write_outputs
-from ..api.settings import choose_method
+from ..api.settings import choose_method, choose_repairs
 from .console import complain, load_quietly, progress_on_stdout, require_writable
 from .reading import Spool, executor_of, records_of
 from ..core.errors import InputError
@@ -26,6 +26,7 @@ from ..core.example import Example
 from ..core.resources import cache_dir
 from ..data.logs import BadRecord
 from ..models.prompts import Style
+from ..report.overview import ACTIONS, Overview, require_field
 from ..report.page import Unexplained
 from ..runs.executors import chunked
 from ..runs.progress import progress
@@ -34,11 +35,31 @@ from ..tracing.method import Method
 if TYPE_CHECKING:
     from rag_circuits.api.explanation import Explanation
 
-# %% ../../nbs/api/cli/explain_log.ipynb #53aa21a7
+# %% ../../nbs/api/cli/explain_log.ipynb #cbd7a106
 def _method(args: Namespace) -> Method:
     changes = {name: getattr(args, name) for name in ("graph", "view", "target", "pass_back")}
     recipe = choose_method(args.recipe, transcoders=args.transcoders is not None)
     return replace(recipe, **{name: value for name, value in changes.items() if value})
+
+
+def _require_checks(args: Namespace, method: Method, spool: Spool) -> None:
+    repair = choose_repairs(args.repairs, corpus=args.corpus is not None) or args.repair
+    if args.corpus and not repair:
+        raise InputError("--corpus is searched only by a repair: add --repair")
+    if method.cut_passages and (args.verify or repair):
+        raise InputError(
+            "this recipe cuts the passages out, so it blames none: use another to verify or repair"
+        )
+    if args.group_by is not None:
+        require_field((record for record in spool if isinstance(record, Example)), args.group_by)
+    if args.corpus:
+        from rag_circuits.retrieval.corpus_files import read_corpus
+
+        read_corpus(args.corpus)
+    if args.detector:
+        from rag_circuits.diagnosis.risk import RiskDetector
+
+        RiskDetector.load(args.detector)
 
 
 def _prepare(args: Namespace) -> None:
@@ -49,7 +70,7 @@ def _prepare(args: Namespace) -> None:
             what = "a folder" if file.is_dir() else "the log itself"
             raise InputError(f"can't write {file}: it is {what}; choose another --out")
 
-# %% ../../nbs/api/cli/explain_log.ipynb #c135f5e3
+# %% ../../nbs/api/cli/explain_log.ipynb #c12e4872
 _loaded: dict[str, Any] = {}  # this process's model and transcoders, under the job that loaded them
 
 
@@ -59,14 +80,18 @@ class _Job:
     def __init__(self, args: Namespace, method: Method) -> None:
         self.name, self.source, self.transcoders = uuid4().hex, args.model, args.transcoders
         self.where = {"device": args.device, "dtype": args.dtype}
+        self.detector, self.corpus, self.verify = args.detector, args.corpus, args.verify
+        self.repairs = choose_repairs(args.repairs, corpus=args.corpus is not None)
+        self.repair = bool(args.repair or self.repairs)
         self.settings = {
             "style": Style(prompt=args.prompt),
             "method": method,
             "by_sentence": not args.no_sentences,
         }
 
-    def _load(self) -> tuple[Any, Any]:
+    def _load(self) -> tuple[Any, Any, Any]:
         model = load_quietly(self.source, **self.where)
+        from rag_circuits.api.checks import Checks, as_detector, as_retriever
         from rag_circuits.tracing.transcoder_files import load_transcoders
 
         transcoders = None if self.transcoders is None else load_transcoders(self.transcoders, model)
@@ -75,7 +100,8 @@ class _Job:
                 f"Transcoders: on a probe text the median layer explains {median(fit.explained):.0%} "
                 f"of the variance, reading the {transcoders.reads} input"
             )
-        return model, transcoders
+        detector, corpus = as_detector(self.detector), as_retriever(self.corpus)
+        return model, transcoders, Checks(detector, self.verify, self.repair, self.repairs, corpus)
 
     def __call__(self, records: list[Example | BadRecord]) -> list["Explanation | Unexplained"]:
         bad = [
@@ -89,15 +115,15 @@ class _Job:
                 _loaded[self.name] = self._load()
         from rag_circuits.api.logs import explain_records
 
-        model, transcoders = _loaded[self.name]
-        return explain_records(model, records, transcoders=transcoders, **self.settings)
+        model, transcoders, checks = _loaded[self.name]
+        return explain_records(model, records, transcoders=transcoders, checks=checks, **self.settings)
 
-# %% ../../nbs/api/cli/explain_log.ipynb #05a872a0
+# %% ../../nbs/api/cli/explain_log.ipynb #6d40b871
 class _Tally:
     "Passes the results on, and reports what went wrong."
 
     def __init__(self, log: object) -> None:
-        self.log, self.counts = log, Counter[str]()
+        self.log, self.counts, self.overview = log, Counter[str](), Overview()
 
     def problem(self, message: str) -> None:
         self.counts["problems"] += 1
@@ -115,10 +141,13 @@ class _Tally:
                     self.problem(item.error if item.question is None else f"id {item.id!r}: {item.error}")
                 else:
                     self.counts.update(explained=1, noted=bool(item.notes))
+                    self.overview.add(item.card)
+                    for note in item.diagnosis.problems:
+                        self.problem(f"id {item.example.id!r}: {note}")
                 yield item
                 advance()
 
-# %% ../../nbs/api/cli/explain_log.ipynb #277e145c
+# %% ../../nbs/api/cli/explain_log.ipynb #b7e887e7
 def _chunks(records: Iterable[Example | BadRecord]) -> Iterator[list[Example | BadRecord]]:
     "One record alone, so that progress shows soon, and then enough to decode together."
     source = iter(records)
@@ -130,6 +159,7 @@ def explain_log(args: Namespace) -> int:
     method, executor, tally = _method(args), executor_of(args), _Tally(args.log)
     with TemporaryFile() as file:
         spool = Spool(file, records_of(args), args.limit, executor)
+        _require_checks(args, method, spool)
         if args.dry_run:
             from rag_circuits.cli.estimate import dry_run
 
@@ -142,12 +172,16 @@ def explain_log(args: Namespace) -> int:
                 args.out,
                 tally.watch(chunks, len(spool)),
                 title=title,
+                group_by=args.group_by,
                 export=args.export,
                 complain=tally.problem,
             )
         finally:
             _loaded.clear()
     print(f"Explained {tally.counts['explained']:,} of {len(spool):,} records{spool.part}.")
+    for action in tally.overview.actions()[:3]:
+        title = action.title if action.key in ACTIONS else "Review a much-blamed document"
+        print(f"{action.count:>6,}  {title}")
     if count := tally.counts["incomplete"]:
         print(f"Incomplete traces: {count:,}. Each is named above, and in the report.")
     if count := tally.counts["noted"]:

@@ -18,7 +18,7 @@ from .. import __version__
 from .console import complain, quiet_libraries
 from ..core.errors import InputError, RagCircuitsError
 
-# %% ../../nbs/api/cli/main.ipynb #378a5ca6
+# %% ../../nbs/api/cli/main.ipynb #4d316abc
 def _explain(args: Namespace) -> int:
     if not (args.out or args.dry_run):
         raise _UsageError("the following arguments are required: --out (see `rag-circuits explain --help`)")
@@ -45,6 +45,12 @@ def _check(args: Namespace) -> int:
     return status
 
 
+def _fit(args: Namespace) -> int:
+    from rag_circuits.cli.fit import fit
+
+    return fit(args)
+
+
 def _train(args: Namespace) -> int:
     from rag_circuits.cli.train import train
 
@@ -52,12 +58,9 @@ def _train(args: Namespace) -> int:
 
 
 def _reproduce(args: Namespace) -> int:
-    from rag_circuits.cli.reading import executor_of
-    from rag_circuits.study.runner import reproduce
+    from rag_circuits.cli.reproduce import run
 
-    where = {"out": args.out, "settings": args.settings, "executor": executor_of(args)}
-    reproduce(args.profile, only=args.only, parameters=dict(args.parameter), **where)
-    return 0
+    return run(args)
 
 # %% ../../nbs/api/cli/main.ipynb #c8f15454
 class _UsageError(InputError):
@@ -119,7 +122,7 @@ def _model_options(parser: ArgumentParser) -> None:
     add("--device", help="such as cpu or cuda:1 (default: CUDA if there is one)")
     add("--dtype", choices=["float32", "bfloat16"], help="the number type (default: the faster here)")
 
-# %% ../../nbs/api/cli/main.ipynb #b75ca31e
+# %% ../../nbs/api/cli/main.ipynb #b4e17c33
 def _prompt_options(parser: ArgumentParser) -> None:
     about = "A record's own `prompt` or `messages` is traced as logged, unless there is a template."
     add = parser.add_argument_group("the prompt", about).add_argument
@@ -129,6 +132,16 @@ def _prompt_options(parser: ArgumentParser) -> None:
     add("--prompt", choices=["short", "reasoning"], default="short", help="ours, for a record with none")
 
 
+def _diagnosis_options(parser: ArgumentParser) -> None:
+    add = parser.add_argument_group("the diagnosis", "Every answer gets a cause and a risk.").add_argument
+    add("--group-by", metavar="FIELD", help="split the report's overview by this field of the records")
+    add("--detector", type=_path, metavar="FILE", help="from `rag-circuits fit`, in place of ours")
+    add("--verify", action="store_true", help="check the blame by removing passages")
+    add("--repair", action="store_true", help="try for a better answer, chosen without the gold one")
+    add("--repairs", metavar="NAME,...", help="use just these: control, drop, escalate (implies --repair)")
+    add("--corpus", type=_path, metavar="PATH", help="a file or folder of passages, for the repair escalate")
+
+
 def _explain_options(parser: ArgumentParser) -> None:
     add = parser.add_argument
     _log_options(parser)
@@ -136,6 +149,7 @@ def _explain_options(parser: ArgumentParser) -> None:
     add("--dry-run", action="store_true", help="only estimate the time, memory and downloads; needs no --out")
     add("--limit", type=_count, metavar="N", help="explain only the first N records")
     add("--export", choices=["graphml", "json", "safetensors"], help="also write each graph to DIR/graphs")
+    _diagnosis_options(parser)
     _prompt_options(parser)
     _model_options(parser)
     _executor_options(parser)
@@ -152,7 +166,22 @@ def _explain_options(parser: ArgumentParser) -> None:
     add("--no-sentences", action="store_true", help="save the backward pass for each sentence of an answer")
     add("--transcoders", metavar="SOURCE", help="trace the features of this set in place of neurons")
 
-# %% ../../nbs/api/cli/main.ipynb #f294c306
+# %% ../../nbs/api/cli/main.ipynb #143eca28
+def _fit_options(parser: ArgumentParser) -> None:
+    add, label = parser.add_argument, parser.add_mutually_exclusive_group().add_argument
+    _log_options(parser)
+    add("--out", type=_path, default="detector.safetensors", metavar="FILE", help="(default: %(default)s)")
+    label(
+        "--label",
+        metavar="FIELD",
+        help="true if the answer is right (default: correct, label, spans or gold)",
+    )
+    label("--error-label", metavar="FIELD", help="true if the answer is wrong, such as `hallucinated`")
+    add("--limit", type=_count, metavar="N", help="read only the first N records")
+    _prompt_options(parser)
+    _model_options(parser)
+
+
 def _train_options(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("--out", type=_path, required=True, metavar="DIR", help="gets the set; a stopped run resumes from it")
@@ -180,15 +209,19 @@ def _reproduce_options(parser: ArgumentParser) -> None:
     )
     add("--out", type=_path, metavar="DIR", help="gets the rows, figures and tables (default: out/PROFILE)")
     add("--settings", type=_path, metavar="FILE", help="profiles to read in place of our settings.ini")
+    ahead = parser.add_mutually_exclusive_group().add_argument
+    ahead("--dry-run", action="store_true", help="only estimate time, memory and downloads, and check access")
+    ahead("--download", action="store_true", help="only fetch the models and benchmarks")
     _executor_options(parser)
 
-# %% ../../nbs/api/cli/main.ipynb #57812528
+# %% ../../nbs/api/cli/main.ipynb #5aff8071
 def _parser() -> ArgumentParser:
     parser = _Parser("rag-circuits", "See, from inside a language model, where a RAG answer came from.")
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for name, run, options, about in [
-        ("explain", _explain, _explain_options, "trace each answer of a log to its passages"),
+        ("explain", _explain, _explain_options, "trace each answer of a log, and give its cause and risk"),
+        ("fit", _fit, _fit_options, "train a risk detector on your own labelled answers"),
         ("check", _check, _log_options, "print a log as we read it; loads no model"),
         ("reproduce", _reproduce, _reproduce_options, "run the experiments and draw the figures"),
         ("train-transcoders", _train, _train_options, "train the transcoders that `--recipe paper` needs"),

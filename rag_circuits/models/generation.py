@@ -154,7 +154,7 @@ def _room(model: Model, prompt: Prompt, style: Style) -> int:
         + (style.reasoning_tokens + marker if style.prompt == "reasoning" else 0)
     )
 
-# %% ../../nbs/api/models/generation.ipynb #0c9b236c
+# %% ../../nbs/api/models/generation.ipynb #7fc18666
 @torch.no_grad()
 def generate(
     model: Model,
@@ -164,11 +164,12 @@ def generate(
     for_tracing: Tracing = False,  # keep each forward pass, in `Response.tape`
     batch_size: int = 64,
     one_line: bool = True,  # the final answer ends with its line, and not only with the model's turn
+    after: Response | None = None,  # an earlier response, whose tape the first prompt may share
 ) -> Iterator[tuple[int, Response | InputError]]:
     "Yield each prompt's number and its greedy response as it finishes, or the reason that it does not fit."
     network, ends, waiting = model.network, _end_tokens(model), deque(enumerate(prompts))
     active: list[tuple[int, _Row, int, list[int]]] = []  # number, row, bytes, tokens to read next
-    last: tuple[Tape, Prompt] | None = None  # the next prompt may start as this one did
+    last = (after.tape, after.prompt) if after and after.tape else None  # the next prompt may start as it did
     while waiting or active:
         while waiting and len(active) < max(batch_size, 1):
             room = _room(model, waiting[0][1], style)
@@ -193,7 +194,7 @@ def generate(
             yield from ((n, row.finish(for_tracing)) for n, row, _, chunk in active if not chunk)
             active = [entry for entry in active if entry[3]]
 
-# %% ../../nbs/api/models/generation.ipynb #47a07c30
+# %% ../../nbs/api/models/generation.ipynb #af59b722
 def respond(
     model: Model,
     examples: Sequence[Example],
@@ -201,6 +202,7 @@ def respond(
     *,
     for_tracing: Tracing = False,
     controls: Sequence[Control | None] | None = None,  # one for each example, in place of the style's
+    after: Response | None = None,
 ) -> Iterator[tuple[int, Response | InputError]]:
     "Yield each example's number with its logged or generated response, or with what is wrong with it."
     waiting: dict[bool, dict[int, Prompt]] = {True: {}, False: {}}  # under our prompt, and under their own
@@ -219,6 +221,6 @@ def respond(
     for ours, prompts in waiting.items():
         numbers, rules = list(prompts), style if ours else whole
         for i, response in generate(
-            model, [*prompts.values()], rules, for_tracing=for_tracing, one_line=ours
+            model, [*prompts.values()], rules, for_tracing=for_tracing, one_line=ours, after=after
         ):
             yield numbers[i], response

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Card', 'key_html', 'card_html']
 
-# %% ../../nbs/api/report/card.ipynb #566e9bb6
+# %% ../../nbs/api/report/card.ipynb #82018b44
 from collections.abc import Mapping
 from dataclasses import dataclass
 from math import ceil
@@ -13,17 +13,19 @@ from typing import Any
 
 from markupsafe import Markup
 
-from ..core.answer_sources import AnswerSources
+from ..core.answer_sources import AnswerSources, answer_sentences
 from ..core.credit import Credit, Shares
 from ..core.example import Example
+from ..core.findings import Diagnosis
 from ..core.graph import Graph
 from ..metrics.structure import SIX
 from .choices import choices, response_tokens
+from .findings_view import diagnosis_html
 from .markup import STYLE, script, script_json, template
 from .sketch import sketch
 from .words import Word, passage_sentences
 
-# %% ../../nbs/api/report/card.ipynb #c911387e
+# %% ../../nbs/api/report/card.ipynb #27fae140
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Card:
     "All that is shown of one explained answer."
@@ -38,6 +40,7 @@ class Card:
     cut_off: bool = False
     sources: AnswerSources | None = None
     notes: tuple[str, ...] = ()  # what a logged prompt lacked
+    diagnosis: Diagnosis | None = None
 
     @property
     def verdict(self) -> str:
@@ -220,7 +223,7 @@ _STRUCTURE = """\
 {% endfor %}</dl></details>{% endif %}
 """
 
-# %% ../../nbs/api/report/card.ipynb #203f43d5
+# %% ../../nbs/api/report/card.ipynb #4addfcf5
 _KEY = template("""\
 <p class="rcx-key"><mark class="rcx-for rcx-5">strongly for</mark> <mark class="rcx-for rcx-2">for</mark>
 <mark class="rcx-against rcx-2">against</mark> <mark class="rcx-against rcx-5">strongly against</mark>
@@ -228,14 +231,16 @@ _KEY = template("""\
 <p class="rcx-note">A <b>share</b> is the part of the model's push toward its answer that traces back to a
 passage, or to another part of the prompt. Signs aside, an answer's shares add up to 100%. They show what
 the model drew on, not whether it was right to, nor why it looked there. A low share for the passages does
-not prove that the answer came from memory: only removing them can. In a <b>graph</b>, lines are the heaviest
+not prove that the answer came from memory: only removing them can. A <b>cause</b> comes from the words
+and the shares, and can miss a paraphrase. A <b>risk</b> is a probability only for answers like those that
+trained its detector, and at their rate of errors. In a <b>graph</b>, lines are the heaviest
 edges, and dots are the tokens and layers that they join.</p>
 <dl class="rcx-facts">
 {% for name, value in settings.items() %}<div><dt>{{ name }}</dt><dd>{{ value }}</dd></div>{% endfor %}
 </dl>""")
 _CARD = template(
     '<section class="rcx-card"{% if anchor %} id="{{ anchor }}"{% endif %}>\n'
-    + (_HEAD + _CREDIT + _STRUCTURE)
+    + (_HEAD + "{{ diagnosis }}" + _CREDIT + _STRUCTURE)
     + '{{ key }}<script type="application/json">{{ data }}</script></section>'
 )
 
@@ -259,6 +264,9 @@ def card_html(
     parts = {"passages": _passages(card, split), "regions": _regions(card), "data": script_json(data)}
     about = {"card": card, "example": card.example, "info": card.graph.info, "six": SIX, "meanings": _METRICS}
     about |= {"prompts": _PROMPTS, "tokens": response_tokens(card.credit.prompt, card.response)}
+    spelled = dict(response_tokens(card.credit.prompt, card.response) or enumerate(card.credit.prompt.pieces))
+    said = ["".join(spelled.get(t, "") for t in own).strip() for own in answer_sentences(card.credit.prompt)]
+    about["diagnosis"] = diagnosis_html(card.diagnosis, said) if card.diagnosis else ""
     html = Markup(_CARD.render(**parts, **about, anchor=anchor, key="" if anchor else key_html(card)))
     # Without the last two classes, a notebook would set the text between two prices as mathematics.
     alone = Markup('<div class="rcx tex2jax_ignore mathjax_ignore">{}{}<script>{}</script></div>')

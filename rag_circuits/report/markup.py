@@ -90,7 +90,7 @@ _FRAME = """
 .rcx .rcx-facts dt { color: var(--soft); font-size: 12px; font-weight: 400; }
 """
 
-# %% ../../nbs/api/report/markup.ipynb #f5905618
+# %% ../../nbs/api/report/markup.ipynb #6fd2463f
 _CREDIT = """
 .rcx .rcx-for { --hue: var(--for); }
 .rcx .rcx-against { --hue: var(--against); }
@@ -138,6 +138,9 @@ _CONTROLS = """
 .rcx [data-token][role] { cursor: pointer; border-radius: 3px; }
 .rcx [data-token][role]:hover { background: var(--rule); }
 .rcx .rcx-chosen { background: var(--rule); box-shadow: 0 2px 0 rgb(var(--for)); }
+.rcx .rcx-diagnosis { background: var(--wash); border-radius: 6px; padding: 10px 12px; }
+.rcx .rcx-listed { display: flex; gap: 10px; padding: 3px 0; border-top: 1px solid var(--wash); }
+.rcx .rcx-listed > b { flex: 0 0 4.6em; font-variant-numeric: tabular-nums; }
 .rcx .rcx-warning { border-left: 3px solid var(--wrong); padding-left: 8px; margin: 4px 0; font-size: 13px; }
 """
 

@@ -5,11 +5,11 @@
 # %% auto #0
 __all__ = ['Unexplained', 'write_report']
 
-# %% ../../nbs/api/report/page.ipynb #8d282cd3
+# %% ../../nbs/api/report/page.ipynb #b3bd5ea5
 import gzip
 import hashlib
 from base64 import b64encode
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,9 +19,12 @@ from typing import Any
 
 from markupsafe import Markup
 
+from ..core.findings import CAUSES
 from ..core.resources import atomic_write, bundled
 from .card import Card, card_html, key_html
 from .markup import STYLE, script, script_json, template
+from .overview import Overview, actions_for, blamed_document, group_of
+from .overview_view import overview_html
 from ..runs.executors import chunked
 
 # %% ../../nbs/api/report/page.ipynb #9dfb0a8a
@@ -40,7 +43,15 @@ _UNEXPLAINED = template("""\
 <div class="rcx-row"><p class="rcx-question rcx-text">{{ item.question or "Unreadable record" }}</p>
 {{ "failed"|verdict }}</div><p class="rcx-text">{{ item.error }}</p></section>""")
 
-# %% ../../nbs/api/report/page.ipynb #4abc6485
+# %% ../../nbs/api/report/page.ipynb #9e5c34cc
+def _diagnosed(card: Card) -> dict[str, Any]:
+    if card.diagnosis is None:
+        return {}
+    cause, risk, blamed = card.diagnosis.finding.cause, card.diagnosis.risk, blamed_document(card)
+    tags = [f"cause:{cause}", *actions_for(card.diagnosis), *([f"document:{blamed}"] if blamed else [])]
+    return {"cause": CAUSES[cause], "risk": round(risk.score, 6), "calibrated": risk.calibrated, "tags": tags}
+
+
 def _row(item: Card | Unexplained) -> dict[str, Any]:
     if isinstance(item, Unexplained):
         question = item.question or "Unreadable record"
@@ -53,10 +64,11 @@ def _row(item: Card | Unexplained) -> dict[str, Any]:
     return {
         **row,
         **top,
+        **_diagnosed(item),
         "more": " ".join(dict.fromkeys(filter(None, [*more, "not found" * bool(item.notes)]))),
     }
 
-# %% ../../nbs/api/report/page.ipynb #279f8df8
+# %% ../../nbs/api/report/page.ipynb #ead73415
 _PLAIN, _BLOCK = 100, 25
 
 
@@ -67,17 +79,22 @@ def _bytes(text: str) -> bytes:
 class _Summary:
     "Renders each item, and remembers what the top of the page says."
 
-    def __init__(self, rows: Any) -> None:
+    def __init__(self, rows: Any, group_by: str | None) -> None:
+        self.group_by, self.whole, self.groups = group_by, Overview(), defaultdict[str, Overview](Overview)
         self.rows, self.total, self.key, self.counts = rows, 0, Markup(), Counter[str]()
 
     def render(self, item: Card | Unexplained) -> bytes:
-        self.rows.write(b"," * bool(self.total) + _bytes(script_json(row := _row(item))))
+        row = _row(item)
+        if isinstance(item, Card) and self.group_by is not None:
+            self.groups[row.setdefault("group", group_of(item.example, self.group_by))].add(item)
+        self.rows.write(b"," * bool(self.total) + _bytes(script_json(row)))
         self.total += 1
         self.counts[row["verdict"]] += 1
         if isinstance(item, Unexplained):
             self.counts["incomplete"] += item.incomplete
             return _bytes(_UNEXPLAINED.render(item=item, anchor=f"answer-{self.total}"))
         self.counts.update(stand_in=item.stand_in, noted=bool(item.notes))
+        self.whole.add(item)
         self.key = self.key or key_html(item)
         return _bytes(card_html(item, anchor=f"answer-{self.total}"))
 
@@ -87,6 +104,7 @@ def write_report(
     items: Iterable[Card | Unexplained],  # made with one model and method, which the page names once
     *,
     title: str,  # what was explained, such as the log's name
+    group_by: str | None = None,  # a field of the records, to split the overview by
 ) -> None:
     "Write a self-contained HTML report, atomically."
     (folder := Path(path).parent).mkdir(parents=True, exist_ok=True)
@@ -95,7 +113,7 @@ def write_report(
         bundled("nbs/api/report/assets/page.jinja").read_text("utf-8"),
     )
     with TemporaryFile(dir=folder) as cards, TemporaryFile(dir=folder) as rows:
-        summary = _Summary(rows)
+        summary = _Summary(rows, group_by)
         for number, block in enumerate(chunked(map(summary.render, items), _BLOCK)):
             html = b"\n".join(block)
             if (first := number * _BLOCK) >= _PLAIN:
@@ -106,6 +124,7 @@ def write_report(
                 )
             cards.write(html + b"\n")
         about = {"total": summary.total, "counts": summary.counts, "key": summary.key, "plain": _PLAIN}
+        about["overview"] = overview_html(summary.whole, summary.groups, group_by)
         digest = b64encode(hashlib.sha256(code).digest()).decode()
         with atomic_write(path) as draft, draft.open("wb") as page:
             page.write(_bytes(template(opening).render(title=title, style=STYLE, digest=digest, **about)))

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['CORRECT', 'WRONG', 'figure_style', 'save_figure']
 
-# %% ../../nbs/api/report/style.ipynb #e70f40c0
+# %% ../../nbs/api/report/style.ipynb #eb6bee87
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,6 +15,7 @@ import seaborn as sns
 from matplotlib.figure import Figure
 
 from ..core.resources import atomic_write
+from ..runs.ledger import note
 
 # %% ../../nbs/api/report/style.ipynb #fa037b99
 CORRECT, WRONG = "#0072B2", "#D55E00"
@@ -29,7 +30,7 @@ def figure_style() -> Iterator[None]:
         sns.set_theme("paper", "whitegrid", _OTHERS, font="DejaVu Sans", color_codes=False, rc=settings)
         yield
 
-# %% ../../nbs/api/report/style.ipynb #047e7355
+# %% ../../nbs/api/report/style.ipynb #3750b74f
 def save_figure(figure: Figure, out: str | Path, name: str) -> list[Path]:
     "Write `<out>/figures/<name>.png` and `.pdf`, and return the two paths."
     unstamped = {"png": {"Software": None}, "pdf": {"CreationDate": None, "Creator": None, "Producer": None}}
@@ -37,4 +38,5 @@ def save_figure(figure: Figure, out: str | Path, name: str) -> list[Path]:
     for path, (kind, metadata) in zip(paths, unstamped.items(), strict=True):
         with figure_style(), atomic_write(path) as draft:
             figure.savefig(draft, format=kind, dpi=200, bbox_inches="tight", metadata=metadata)
+        note("saved", path)
     return paths

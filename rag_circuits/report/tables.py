@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['save_table']
 
-# %% ../../nbs/api/report/tables.ipynb #d9fff5db
+# %% ../../nbs/api/report/tables.ipynb #01f8e496
 import csv
 from dataclasses import asdict
 from pathlib import Path
@@ -16,6 +16,7 @@ import pandas as pd
 
 from ..core.resources import atomic_write
 from .cells import csv_cell
+from ..runs.ledger import note
 from ..stats.estimate import Estimate
 
 # %% ../../nbs/api/report/tables.ipynb #6acbe654
@@ -72,7 +73,7 @@ def _write_latex(columns: list[_Column], path: Path) -> None:
     with atomic_write(path) as draft:
         draft.write_text("\n".join(lines), encoding="utf-8", newline="\n")
 
-# %% ../../nbs/api/report/tables.ipynb #48af5d46
+# %% ../../nbs/api/report/tables.ipynb #2ee408f4
 def save_table(frame: pd.DataFrame, out: str | Path, name: str) -> list[Path]:
     "Write `<out>/tables/<name>.csv` and `.tex`, and return the two paths."
     only_numbers_rows = frame.index.name is None and pd.api.types.is_integer_dtype(frame.index)
@@ -83,4 +84,6 @@ def save_table(frame: pd.DataFrame, out: str | Path, name: str) -> list[Path]:
     paths = [Path(out, "tables", f"{name}.{kind}") for kind in ("csv", "tex")]
     _write_csv(columns, paths[0])
     _write_latex(columns, paths[1])
+    for path in paths:
+        note("saved", path)
     return paths

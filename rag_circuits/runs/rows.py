@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['write_rows', 'read_rows', 'narrowed']
 
-# %% ../../nbs/api/runs/rows.ipynb #167f1499
+# %% ../../nbs/api/runs/rows.ipynb #5f23dd5d
 import json
 import os
 from collections.abc import Iterable, Mapping
@@ -19,6 +19,7 @@ import pyarrow.parquet as pq
 
 from ..core.errors import InputError
 from ..core.resources import atomic_write
+from .ledger import note
 
 # %% ../../nbs/api/runs/rows.ipynb #9311fc83
 _VERSION = 1
@@ -49,7 +50,7 @@ def write_rows(
     with atomic_write(path) as draft:
         pq.write_table(table, draft, compression="zstd")
 
-# %% ../../nbs/api/runs/rows.ipynb #afaed99e
+# %% ../../nbs/api/runs/rows.ipynb #238071ed
 def read_rows(path: str | os.PathLike[str]) -> pd.DataFrame:
     'The rows in a file from `write_rows`, with `attrs["provenance"]` and `attrs["version"]`.'
     if not Path(path).is_file():
@@ -60,6 +61,7 @@ def read_rows(path: str | os.PathLike[str]) -> pd.DataFrame:
         header = json.loads((table.schema.metadata or {}).get(_HEADER, "null"))
     except (pa.ArrowException, OSError, ValueError) as error:
         raise InputError(f"can't read {path} as Parquet: {' '.join(str(error).split())}") from error
+    note("read", path)
     match header:
         case {"version": int(version)} if version > _VERSION:
             raise InputError(f"{path} has format version {version}; upgrade rag_circuits to read it")

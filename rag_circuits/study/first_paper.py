@@ -20,7 +20,7 @@ from ..report.structure import mean_auroc
 from ..stats.estimators import paired_difference
 from .results import has_results, load_results
 
-# %% ../../nbs/api/study/first_paper.ipynb #e301ab25
+# %% ../../nbs/api/study/first_paper.ipynb #b58c13c3
 def _smaller_class(labels: pd.Series) -> int:
     return int(min(labels.sum(), (~labels.dropna().astype(bool)).sum()))
 
@@ -29,7 +29,7 @@ def _setting(rows: pd.DataFrame, graph: bool = True) -> str:
     about = next(iter(rows.attrs.values()))
     method = about.get("method", about)
     traced = [f"{method['graph']} on {method['basis']}"] if graph else []
-    return ", ".join([about["model"].split("/")[-1], *traced, "offline judge"])
+    return ", ".join([about["model"].split("/")[-1], *traced, about.get("judge", "offline judge")])
 
 
 def _contrast(topic: str, rows: pd.DataFrame, column: str, claim: str, direction: int) -> Claim:

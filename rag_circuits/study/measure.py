@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Measurement', 'measure']
 
-# %% ../../nbs/api/study/measure.ipynb #fb1234aa
+# %% ../../nbs/api/study/measure.ipynb #15f140cf
 import hashlib
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -19,8 +19,9 @@ from ..core.errors import InputError, RagCircuitsError
 from ..core.example import Example
 from ..core.prompt import Region
 from ..models.generation import Response, Tracing
-from ..models.judge import JUDGE_VERSION, contains, is_correct
+from ..models.judge import JUDGE_VERSION, contains
 from ..models.loading import Model
+from ..models.model_judge import Judge
 from ..models.prompts import PROMPT_VERSION, Style
 from ..runs.executors import Executor, spread
 from ..runs.map import Failure, run_map
@@ -28,7 +29,7 @@ from ..runs.store import Store, make_key
 from .cache import answer_key, responses
 from ..tracing.method import TRACE_VERSION
 
-# %% ../../nbs/api/study/measure.ipynb #b7993dab
+# %% ../../nbs/api/study/measure.ipynb #71920fb8
 Measurement = Callable[[Example, Response], list[dict[str, Any]]]  # one or more rows for an answer
 
 
@@ -39,7 +40,7 @@ def _describe(model: Model, example: Example, response: Response) -> dict[str, A
         "id": example.id,
         "group": example.group or example.id,
         "model": model.name,
-        "correct": is_correct(response.answer, example.golds, example.question) if graded else None,
+        "correct": None,  # until it is judged
         "contains_gold": contains(response.answer, example.golds) if graded else None,
         "answer_hash": hashlib.sha256(response.text.encode()).hexdigest()[:16],
         "prompt_tokens": written[0],
@@ -60,16 +61,20 @@ def _answered(
     return responses(model, [e for e, _ in asked], style, for_tracing=keep, controls=[c for _, c in asked])
 
 
-def _frame(model: Model, style: Style, done: list[tuple[_Asked, dict[str, Any]]]) -> pd.DataFrame:
-    about = {
-        i: _describe(model, done[i][0][0], response)
-        for i, response in _answered(model, style, [asked for asked, _ in done])
-        if isinstance(response, Response)
-    }
+def _frame(
+    model: Model, style: Style, done: list[tuple[_Asked, dict[str, Any]]], judge: Judge
+) -> pd.DataFrame:
+    about, graded = {}, {}
+    for i, response in _answered(model, style, [asked for asked, _ in done]):
+        if isinstance(response, Response):
+            about[i] = _describe(model, done[i][0][0], response)
+            graded |= {} if response.cut_off else {i: (response.answer, done[i][0][0])}
+    for i, verdict in zip(graded, judge([*graded.values()]), strict=True):
+        about[i]["correct"] = verdict
     rows = pd.DataFrame([{**about[i], **row} for i, (_, record) in enumerate(done) for row in record["rows"]])
     return rows.astype({"correct": "boolean", "contains_gold": "boolean"})
 
-# %% ../../nbs/api/study/measure.ipynb #8632f174
+# %% ../../nbs/api/study/measure.ipynb #a9fb2767
 def measure(
     name: str,
     measurement: Measurement,
@@ -79,6 +84,7 @@ def measure(
     settings: Mapping[str, Any],  # everything else that the measurement depends on, as JSON
     *,
     controls: Sequence[Control | None] | None = None,  # one for each example, in place of the style's
+    judge: Judge | None = None,  # by default the offline one
     keep: Tracing = True,  # what a new response keeps of its forward pass
     variant: Callable[[Example, Control | None], object]
     | None = None,  # settings that differ by row, as JSON
@@ -115,14 +121,14 @@ def measure(
         if all(isinstance(result, Failure) for _, result in results):
             raise RagCircuitsError(summary)
         warnings.warn(summary, stacklevel=2)
-    rows = _frame(
-        model, style, [(item, result) for item, result in results if not isinstance(result, Failure)]
-    )
+    done = [(item, result) for item, result in results if not isinstance(result, Failure)]
+    rows = _frame(model, style, done, judge or Judge())
     versions = {"prompt": PROMPT_VERSION, "trace": TRACE_VERSION, "judge": JUDGE_VERSION}
     rows.attrs["provenance"] = {
         **model.identity,
         "style": asdict(style),
         **settings,
+        **({"judge": judge.name} if judge and judge.chat else {}),
         "versions": versions,
         "failed": failed,
     }

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['routing_of', 'Arm', 'measure_arms']
 
-# %% ../../nbs/api/study/routing.ipynb #fd606b7b
+# %% ../../nbs/api/study/routing.ipynb #0a96f419
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from typing import Any, NamedTuple
@@ -22,6 +22,7 @@ from ..metrics.routing import graph_routing, pair_counts, routing_summary
 from ..models.forward import record_prompt
 from ..models.generation import Response
 from ..models.loading import Model
+from ..models.model_judge import Judge
 from ..models.prompts import Style
 from ..runs.rows import narrowed
 from .cache import cached_traces
@@ -61,7 +62,7 @@ class Arm(NamedTuple):
     questions: int
     routed: int = 0  # how many of them also have their routing measured
 
-# %% ../../nbs/api/study/routing.ipynb #2e4c8276
+# %% ../../nbs/api/study/routing.ipynb #1f2d007e
 def measure_arms(
     model: Model,
     examples: Sequence[Example],
@@ -70,6 +71,7 @@ def measure_arms(
     *,
     graph: str = "flow",
     transcoders: TranscoderSet | None = None,
+    judge: Judge | None = None,
 ) -> pd.DataFrame:
     "One row for each question and arm."
     names, place = (
@@ -98,6 +100,7 @@ def measure_arms(
         style,
         settings,
         controls=controls,
+        judge=judge,
         keep="cache",
         variant=variant,
     )

@@ -5,68 +5,24 @@
 # %% auto #0
 __all__ = ['reproduce']
 
-# %% ../../nbs/api/study/runner.ipynb #8d1821af
+# %% ../../nbs/api/study/runner.ipynb #1a9e2323
 import os
-import sys
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 from unittest.mock import patch
 
-import papermill
-from jupyter_client.kernelspec import KernelSpec, KernelSpecManager
-from jupyter_client.manager import AsyncKernelManager
-from nbclient.exceptions import DeadKernelError
 from tqdm import tqdm
 
-from ..core.errors import InputError, RagCircuitsError
+from ..core.errors import InputError
 from ..runs.executors import Executor
+from ..runs.ledger import LEDGER, take_notes
+from .kernel import execute, open_kernel
+from .manifest import read_manifest, update_manifest
 from .profiles import Step, plan
 
-# %% ../../nbs/api/study/runner.ipynb #6850ec43
-class _ThisPython(KernelSpecManager):
-    def get_kernel_spec(self, kernel_name: str) -> KernelSpec:
-        argv = [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
-        # An interrupted kernel logs tracebacks of its own sockets, which say nothing about the notebook.
-        return KernelSpec(argv=[*argv, "--IPKernelApp.log_level=CRITICAL"], language="python")
-
-
-def _kernel_manager(folder: Path) -> type[AsyncKernelManager]:
-    class Manager(AsyncKernelManager):
-        def __init__(self, **options: Any) -> None:
-            if os.name == "posix":
-                options.update(transport="ipc", ip=str(folder / "k"))
-            super().__init__(
-                kernel_spec_manager=_ThisPython(), connection_file=str(folder / "k.json"), **options
-            )
-
-    return Manager
-
-# %% ../../nbs/api/study/runner.ipynb #22d9300f
-def _execute(label: str, source: Path, copy: Path, parameters: Mapping[str, Any]) -> None:
-    # papermill treats paths as format strings.
-    paths = [str(path).replace("{", "{{").replace("}", "}}") for path in (source, copy)]
-    try:
-        with TemporaryDirectory() as folder:
-            papermill.execute_notebook(
-                *paths,
-                parameters=dict(parameters),
-                kernel_name="python3",
-                language="python",
-                progress_bar=False,
-                kernel_manager_class=_kernel_manager(Path(folder)),
-            )
-    except papermill.PapermillExecutionError as error:
-        cause = " ".join(f"{error.ename}: {error.evalue}".split()).removesuffix(":")
-        raise RagCircuitsError(f"{label} failed with {cause} (see {copy})") from error
-    except DeadKernelError as error:
-        raise RagCircuitsError(
-            f"{label} failed: its process died, perhaps out of memory (see {copy})"
-        ) from error
-
-# %% ../../nbs/api/study/runner.ipynb #ac2d584d
+# %% ../../nbs/api/study/runner.ipynb #192b3492
 def _rows(step: Step, out: Path) -> tuple[str, str]:
     "A paper notebook's `results`, and the same in words."
     own = out / "results"
@@ -90,13 +46,14 @@ def _prepare(steps: Sequence[Step], out: Path) -> None:
         folder = step.parameters.get("results")
         if folder and Path(folder).absolute() != out / "results" and not Path(folder).is_dir():
             raise InputError(f"'results' must be a folder of result rows, and {folder} is not a folder")
+    read_manifest(out / "manifest.json")
     try:
         for step in steps:
             (out / "notebooks" / step.stage).mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise InputError(f"can't write to {out}: {error.strerror}") from error
 
-# %% ../../nbs/api/study/runner.ipynb #d8822b76
+# %% ../../nbs/api/study/runner.ipynb #a420b2cb
 def reproduce(
     profile: str,  # a section of settings.ini, such as "quick"
     *,
@@ -114,17 +71,20 @@ def reproduce(
         steps = [step for step in steps if step.stage != "paper" and "questions" in step.defaults]
         folder /= f"shard-{executor.shard}-of-{executor.shards}"
     _prepare(steps, folder)
-    start, sources = time.monotonic(), []
-    for number, step in enumerate(steps, 1):
-        values = {**step.parameters, "out": str(folder)}
-        note = ""
-        if step.stage == "paper":
-            values["results"], source = _rows(step, folder)
-            sources.append(source)
-            note = f", from {source}"
-        print(f"[{number}/{len(steps)}] {step.label}{note}", flush=True)
-        with patch.dict(os.environ, executor.environment):
-            _execute(step.label, step.path, folder / "notebooks" / f"{step.label}.ipynb", values)
+    start, sources, ledger = time.monotonic(), [], folder / f".ledger-{os.getpid()}"
+    with patch.dict(os.environ, executor.environment | {LEDGER: str(ledger)}), open_kernel() as kernel:
+        for number, step in enumerate(steps, 1):
+            values, note = {**step.parameters, "out": str(folder)}, ""
+            if step.stage == "paper":
+                values["results"], source = _rows(step, folder)
+                sources.append(source)
+                note = f", from {source}"
+            print(f"[{number}/{len(steps)}] {step.label}{note}", flush=True)
+            try:
+                execute(kernel, step.label, step.path, folder / "notebooks" / f"{step.label}.ipynb", values)
+            finally:
+                update_manifest(folder, step, take_notes(ledger))
+                take_notes(ledger)  # what the manifest itself read
     print(f"Profile {profile} finished in {tqdm.format_interval(time.monotonic() - start)}.")
     if sources:
         print(f"The paper was drawn from {' and '.join(dict.fromkeys(sources))}.")

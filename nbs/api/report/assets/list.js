@@ -1,11 +1,15 @@
 // A report's list of answers. Only the rows in view and the chosen card are ever in the document.
 
-const COLUMNS = { id: "id", question: "Question", answer: "Answer", verdict: "Verdict", share: "Top passage" };
+const COLUMNS = {
+  id: "id", question: "Question", answer: "Answer", cause: "Cause", risk: "Risk", verdict: "Verdict", share: "Top passage",
+};
 const PAGE = 100;
 const rows = JSON.parse(d3.select("#rows").text()).map((row, place) => ({ ...row, place }));
 const plain = [...document.querySelectorAll("#cards > section")];
 const packed = [...document.querySelectorAll("script.packed")];
-const state = { column: "place", descending: false, shown: PAGE, chosen: null, found: rows };
+const risky = rows.filter((row) => row.risk !== undefined).sort((a, b) => b.risk - a.risk);
+risky.forEach((row, i) => (row.rank = i + 1));
+const state = { column: risky.length ? "risk" : "place", descending: risky.length > 0, shown: PAGE, found: rows };
 const collator = new Intl.Collator(undefined, { numeric: true });
 
 async function cardOf(place) {
@@ -23,6 +27,7 @@ async function open(row) {
   const card = await cardOf(row.place);
   if (state.chosen !== row) return;
   document.getElementById("cards").replaceChildren(card);
+  d3.select(card).select(".rcx-rank").text(`Rank ${row.rank} of ${risky.length} in this log`);
   enliven(card);
 }
 
@@ -31,17 +36,29 @@ function filter() {
   const verdict = d3.select("#verdict").property("value");
   const text = (row) => (row.text ??= [row.id, row.question, row.answer, row.more].join(" ").toLowerCase());
   const { column, descending } = state;
-  const order = (a, b) => (typeof a === "string" ? collator.compare(a, b) : (a ?? -2) - (b ?? -2));
+  const order = (a, b) => (typeof a === "string" ? collator.compare(a, b) : a - b);
+  const blank = column === "cause" ? "" : -2;
+  const { tag, group } = state.picked ?? {};
   state.found = rows
+    .filter((row) => (!tag || row.tags?.includes(tag)) && (group === undefined || row.group === group))
     .filter((row) => (!verdict || row.verdict === verdict) && terms.every((term) => text(row).includes(term)))
-    .sort((a, b) => (descending ? -1 : 1) * order(a[column], b[column]));
+    .sort((a, b) => (descending ? -1 : 1) * order(a[column] ?? blank, b[column] ?? blank));
   state.shown = PAGE;
   drawRows();
 }
 
+// Narrows the list to the answers behind one of the overview's buttons; with none, shows all again.
+function pick(button) {
+  state.picked = button?.dataset;
+  d3.select("#picked").property("hidden", !button).text(`${button?.textContent} ✕`);
+  filter();
+  if (button && state.found.length) open(state.found[0]).then(() => document.getElementById("panes").scrollIntoView());
+}
+
 function fillRow(row) {
   const line = d3.select(this);
-  for (const name of ["id", "question", "answer"]) line.append("td").append("bdi").text(row[name]);
+  for (const name of ["id", "question", "answer", "cause"]) line.append("td").append("bdi").text(row[name]);
+  line.append("td").text(row.calibrated ? `${Math.round(100 * row.risk)}%` : row.rank && `#${row.rank}`);
   const verdict = line.append("td");
   if (row.verdict) verdict.append("span").attr("class", "rcx-verdict").attr("data-verdict", row.verdict).text(row.verdict);
   line.append("td").text(row.top ? `[${row.top}] ${signed(row.share)}` : "");
@@ -49,7 +66,7 @@ function fillRow(row) {
 
 function drawRows() {
   const { found, shown, column, descending } = state;
-  d3.select("tbody").selectAll("tr").data(found.slice(0, shown), (row) => row.place)
+  d3.select("#list tbody").selectAll("tr").data(found.slice(0, shown), (row) => row.place)
     .join((fresh) => fresh.append("tr").attr("tabindex", 0).each(fillRow))
     .attr("aria-current", (row) => row === state.chosen)
     .on("click keydown", (event, row) => {
@@ -75,4 +92,8 @@ d3.select("#search").on("input", filter);
 d3.select("#more").on("click", () => ((state.shown += PAGE), drawRows()));
 d3.select(window).on("hashchange", () => linked() && open(linked()));
 d3.select("body").classed("live", true);
-if (rows.length) open(linked() ?? rows[0]);
+d3.select("main").selectAll(".pick").on("click", (event) => pick(event.currentTarget));
+d3.select("#picked").on("click", () => pick(null));
+d3.select("#ranks").property("hidden", risky.every((row) => row.calibrated));
+filter();
+if (rows.length) open(linked() ?? state.found[0]);

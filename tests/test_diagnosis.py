@@ -1,0 +1,213 @@
+"""Causes, citations and the check by removal."""
+
+from dataclasses import replace
+
+import pytest
+
+import rag_circuits as rc
+from rag_circuits.core.errors import InputError
+from rag_circuits.core.example import Example, Hop, OwnPrompt, Passage
+from rag_circuits.core.findings import CAUSES
+from rag_circuits.core.prompt import Region
+from rag_circuits.diagnosis.causes import Case, find_cause
+from rag_circuits.diagnosis.citations import check_citations, cited
+from rag_circuits.diagnosis.edits import with_passages
+from rag_circuits.diagnosis.evidence import holds, is_refusal, overlapping
+from rag_circuits.diagnosis.removal import Remover
+from rag_circuits.diagnosis.verify import verify_blame
+from rag_circuits.models.forward import log_probs
+from rag_circuits.models.judge import is_correct
+from rag_circuits.models.prompts import build_prompt
+from rag_circuits.report.overview import Overview
+from rag_circuits.study.planted_causes import planted_cases
+
+QUESTION = "Which river flows through the town where Orla Quenby was born?"
+BORN, RIVAL, GOLD = map(
+    Passage, ["Orla Quenby was born in Tarnwick.", "Hesby is on the Aul.", "Tarnwick is on the Dessel."]
+)
+ALL = (BORN, RIVAL, GOLD)
+
+
+def cause(answer, passages=ALL, gold="Dessel", question=QUESTION, shares=None, **more):
+    example = Example("1", question, passages, gold=gold)
+    correct = is_correct(answer, [gold], question) if gold else None
+    return find_cause(Case(example, answer, shares or [0.1] * len(passages), correct, **more))
+
+
+@pytest.mark.parametrize(
+    ("answer", "given", "graded", "blind"),
+    [
+        ("Aul", {"passages": ()}, "nothing_retrieved", "nothing_retrieved"),
+        ("I don't know", {"passages": (Passage(" "),)}, "nothing_retrieved", "nothing_retrieved"),
+        ("Aul", {"passages": (BORN, RIVAL)}, "evidence_missing", "none"),
+        ("Aul", {"passages": (RIVAL,)}, "evidence_missing", "evidence_missing"),
+        ("The Aul [2].", {}, "distractor", "none"),
+        ("Aul", {"risky": True}, "distractor", "unknown"),
+        ("Tarnwick", {}, "stopped_early", "none"),
+        ("Thames", {"survives": True}, "memory", "memory"),
+        ("Thames", {"survives": False}, "unknown", "unknown"),
+        ("Dessel", {"passages": (BORN,), "survives": True}, "memory", "memory"),
+        ("Dessel", {"survives": True}, "none", "none"),
+        ("The passages do not say.", {}, "refused", "refused"),
+    ],
+)
+def test_each_cause_with_a_gold_answer_and_without(answer, given, graded, blind):
+    assert (cause(answer, **given).cause, cause(answer, gold=None, **given).cause) == (graded, blind)
+
+
+def test_a_refusal_says_whether_the_evidence_was_at_hand():
+    kinds = [{}, {"passages": (BORN, RIVAL)}, {"gold": None}]
+    assert [cause("I cannot answer that.", **given).evidence_found for given in kinds] == [True, False, None]
+
+
+def test_the_distractor_is_the_holder_with_the_most_credit():
+    passages = (*ALL, Passage("The Aul is wide."))
+    assert cause("Aul", passages, shares=[0.5, 0.1, 0.0, 0.2]).passage == 3
+    assert cause("Aul", passages, shares=[0.5, 0.2, 0.0, 0.1]).passage == 1
+
+
+def test_wrong_words_from_the_right_passage_blame_no_distractor():
+    found = cause("2019", (Passage("It opened in 2011 and moved in 2019."),), "2011", "When did it open?")
+    assert (found.cause, found.passage, found.evidence_found) == ("unknown", 0, True)
+
+
+def test_a_yes_or_no_needs_every_name_and_not_the_word():
+    question = "Are Hesby and Tarnwick on one river?"
+    found = [cause("yes", own, "no", question).cause for own in ((RIVAL,), (RIVAL, GOLD))]
+    assert found == ["evidence_missing", "unknown"]
+
+
+def test_a_benchmarks_hops_are_used_and_its_labels_are_not():
+    example = Example("1", QUESTION, (replace(GOLD, supporting=False),), gold="Dessel")
+    hops = (Hop("Where?", "Brill"), Hop("Which?", "Dessel"))
+    found = [
+        find_cause(Case(own, "Brill", [0.1], False)).cause for own in (example, replace(example, hops=hops))
+    ]
+    assert found == ["unknown", "stopped_early"]
+
+
+@pytest.mark.parametrize(
+    ("text", "answer", "held"),
+    [
+        ("Grinders: 30 days.", "14 days", False),
+        ("Grinders: 14 days.", "You have 14 days.", True),
+        ("It is 114 wide.", "14", False),
+        ("北辰在上海开业。", "上海", True),
+        ("Anything.", "[1]", False),
+    ],
+)
+def test_holding_an_answer(text, answer, held):
+    assert holds(text, answer, "How long?") is held
+
+
+@pytest.mark.parametrize(
+    ("answer", "refuses"),
+    [
+        ("I’m sorry. I can’t find that in the documents.", True),
+        ("The provided context does not mention a river.", True),
+        ("Unknown.", True),
+        ("Unknown Pleasures", False),
+        ("No", False),
+        ("The passages do not say, but it is the Aul.", False),
+        ("It is the Aul. The passages do not say how long it is.", False),
+    ],
+)
+def test_refusals(answer, refuses):
+    assert is_refusal(answer) is refuses
+
+
+def test_planted_cases_hide_their_labels():
+    cases = list(planted_cases("dev", 2))
+    assert [kind for _, kind in cases] == [kind for kind in CAUSES for _ in range(2)]
+    assert not any(e.hops or any(p.supporting is not None for p in e.passages) for e, _ in cases)
+    with pytest.raises(InputError, match="too few chains"):
+        list(planted_cases("dev", 100))
+
+
+@pytest.mark.parametrize(
+    ("text", "numbers"),
+    [
+        ("Dessel[2][1].", [2, 1]),
+        ("[1, 3] and [5-6]", [1, 3, 5, 6]),
+        ("(Passages 1 and 2) [Source 4]【7】", [1, 2, 4, 7]),
+        ("In [2019], `a[3]` and [sic].", []),
+    ],
+)
+def test_reading_citations(text, numbers):
+    assert cited(text) == numbers
+
+
+def test_citations_are_checked_by_sentence_and_through_overlaps():
+    passages = [*ALL, Passage(f"{GOLD.text} It has a mill.")]
+    shares = [[0.0, 0.1, 0.5, 0.0], [0.4, 0.0, 0.0, 0.0], None]
+    found = check_citations(["[2][3][4][5]", "[1][0]", "[1]"], shares, passages)
+    assert [(c.sentence, c.number, c.status) for c in found] == [
+        (0, 2, "uncredited"),
+        (0, 3, "credited"),
+        (0, 4, "credited"),
+        (0, 5, "missing"),
+        (1, 1, "credited"),
+        (1, 0, "missing"),
+        (2, 1, "unchecked"),
+    ]
+
+
+def test_overlap_is_a_shared_run_of_words():
+    words = [f"w{n}" for n in range(40)]
+    chunks = [Passage(" ".join(words[a:b])) for a, b in [(0, 20), (12, 32), (28, 40)]]
+    assert [overlapping(chunks, j) for j in range(3)] == [[0, 1], [0, 1], [2]]
+
+
+@pytest.mark.parametrize(
+    ("passages", "needed", "status", "together"),
+    [
+        (ALL, {2}, "confirmed", (2,)),
+        (ALL, {0}, "refuted", (0,)),
+        (ALL, None, "unneeded", ()),
+        ((GOLD, RIVAL, GOLD), {0, 2}, "redundant", (0, 2)),
+        (ALL, {1, 2}, "redundant", (1, 2)),
+    ],
+)
+def test_verification(passages, needed, status, together):
+    found = verify_blame(lambda gone: 5.0 * bool(needed and needed <= set(gone)), passages, [0.0, 0.1, 0.5])
+    assert (found.status, found.together) == (status, together)
+
+
+@pytest.mark.parametrize("control", [None, rc.Control()])
+def test_a_removal_equals_a_fresh_pass(tiny_chat, control):
+    prompt = build_prompt(tiny_chat.tokenizer, Example("1", QUESTION, ALL, "The Aul"))
+    remover = Remover(tiny_chat, prompt := replace(prompt, control=control))
+    for gone in ([2], [0], [0, 1]):
+        shorter = prompt.select([t for t, j in enumerate(prompt.passage) if j not in gone])
+        fresh = Remover(tiny_chat, shorter).whole
+        assert remover.whole - remover.drop(gone) == pytest.approx(fresh, abs=1e-3)
+        plain = log_probs(tiny_chat.network, shorter.ids, shorter.positions(Region.ANSWER)).sum()
+        assert (abs(fresh - plain) < 1e-3) == (control is None)
+
+
+def test_other_passages_replace_those_of_a_logged_prompt():
+    sent = OwnPrompt((("system", f"Docs:\n1. {BORN.text}\n2. {RIVAL.text}\nBe brief."), ("user", QUESTION)))
+    example = Example("1", QUESTION, (BORN, RIVAL), "Aul", prompt=sent)
+    new = with_passages(example, [GOLD])
+    assert new.prompt.messages == (("system", f"Docs:\n1. {GOLD.text}\nBe brief."), ("user", QUESTION))
+    assert new.answer is None and new.passages == (GOLD,)
+    with pytest.raises(InputError, match="holds no passage"):
+        with_passages(replace(example, passages=(GOLD,)), [BORN])
+
+
+def test_the_overview_ranks_actions_and_counts_documents(tiny_chat):
+    passages = [
+        {"text": p.text, "source": s, "rank": r} for p, s, r in zip(ALL, "abc", (5, 6, 7), strict=True)
+    ]
+    base = {"question": QUESTION, "passages": passages, "gold": "Dessel"}
+    answers = ["Aul", "the Aul", "Aul [9]", "Dessel"]
+    found = rc.explain_log(tiny_chat, [*(base | {"answer": a} for a in answers), base | {"passages": []}])
+    overview = Overview()
+    for why in found:
+        overview.add(why.card)
+    counts = [(action.key, action.count) for action in overview.actions()]
+    assert counts == [("rerank", 3), ("document:b", 3), ("empty", 1), ("citations", 1)]
+    assert overview.retrieved["b"] == 4
+    mean = sum(why.passages[1].share for why in found[:4]) / 4
+    assert overview.by_rank()[1][:3] == (6, 4, pytest.approx(mean))
+    assert found.to_frame()["cause"].tolist()[2:] == ["distractor", "none", "nothing_retrieved"]

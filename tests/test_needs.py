@@ -1,0 +1,49 @@
+"""What a run checks and estimates before it starts."""
+
+from types import SimpleNamespace
+
+import huggingface_hub
+import pytest
+from huggingface_hub.errors import GatedRepoError
+
+from rag_circuits.cli.main import main
+from rag_circuits.study.costs import passes_of
+from rag_circuits.study.needs import needs_of, problems
+from rag_circuits.study.profiles import plan
+
+
+@pytest.fixture
+def gated(monkeypatch):
+    def refuse(url):
+        raise GatedRepoError(url, response=SimpleNamespace(headers={}, request=None))
+
+    monkeypatch.setattr(huggingface_hub, "get_hf_file_metadata", refuse)
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", lambda *args, **options: [])
+    monkeypatch.delenv("JUDGE_API_KEY", raising=False)
+    monkeypatch.delenv("RAG_CIRCUITS_DATA", raising=False)
+
+
+@pytest.mark.parametrize("dry", [["--dry-run"], []])
+def test_a_gated_model_and_a_missing_key_stop_a_run_before_any_work(gated, capsys, tmp_path, dry):
+    status = main(
+        ["reproduce", "--profile", "paper", "--only", "structure", "--out", str(tmp_path / "o"), *dry]
+    )
+    out, err = capsys.readouterr()
+    assert status == 1 and "Llama-3-8B-Instruct is gated" in err and "JUDGE_API_KEY" in err
+    assert not (tmp_path / "o").exists() and ("16.1 GB" in out and "Time:" in out) == bool(dry)
+
+
+def test_needs_follow_the_settings(gated, tmp_path, monkeypatch):
+    hosted = {"endpoint": "http://localhost:1/v1", "judge_endpoint": "http://localhost:2/v1"}
+    needs = needs_of(plan("paper", only=["experiments/injection"], parameters=hosted))
+    assert (needs.models, needs.judges, needs.benchmarks) == ((), (), ("musique",))
+    monkeypatch.setenv("RAG_CIRCUITS_DATA", str(tmp_path))
+    assert any("holds no musique file" in problem for problem in problems(needs))
+    assert not list(problems(needs_of(plan("paper", only=["paper"]))))
+
+
+def test_every_experiment_has_a_cost_that_grows_with_the_profile():
+    small, large = (
+        [passes_of(step) for step in plan(name, only=["experiments"])] for name in ("smoke", "paper")
+    )
+    assert all(a < b or a == b == 0 for a, b in zip(small, large, strict=True))

@@ -1,0 +1,200 @@
+"""Features for risk, detectors, labels and repairs."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import rag_circuits as rc
+from rag_circuits.core.errors import InputError
+from rag_circuits.core.example import Example, Passage
+from rag_circuits.core.findings import Attempt
+from rag_circuits.core.prompt import Region
+from rag_circuits.data.labels import with_label
+from rag_circuits.diagnosis.readings import read_features
+from rag_circuits.diagnosis.repair import choose
+from rag_circuits.diagnosis.risk import RiskDetector, shipped_detector
+from rag_circuits.diagnosis.risk_features import VIEWS
+from rag_circuits.diagnosis.risk_training import (
+    Labelled,
+    fit_risk,
+    held_out_scores,
+    score_table,
+    sentence_labels,
+)
+from rag_circuits.diagnosis.token_signals import response_tape, token_signals
+from rag_circuits.models.forward import record_prompt
+from rag_circuits.models.prompts import build_prompt
+from rag_circuits.retrieval.bm25 import BM25Retriever
+from rag_circuits.retrieval.corpus import Corpus
+from rag_circuits.tracing.backward import backward
+from rag_circuits.tracing.bases import Neurons
+from rag_circuits.tracing.targets import make_target
+
+PASSAGES = (Passage("Hesby is a port on the river Aul."), Passage("Tarnwick stands on the river Dessel."))
+EXAMPLE = Example(
+    "1", "Which river is Tarnwick on?", PASSAGES, " It is the Dessel. It floods.\n\nIt is wide."
+)
+SETTING = {"model": "m", "revision": "r", "prompt": "short", "writer": "logged", "language": "English"}
+SETTING |= {"attention": "plain", "passages": "some", "answer_tokens": 20, "prompt_tokens": 200}
+
+
+def planted(n, effect, seed=0):
+    "Answers of three sentences, in which only `gain` tells a wrong sentence, by `effect`."
+    rng, answers = np.random.default_rng(seed), []
+    for i in range(n):
+        features = {name: rng.normal(size=4) for view in VIEWS.values() for name in view}
+        features |= {name: rng.normal(size=(4, 3)) for name in ("routes", "attention", "hidden")}
+        right = rng.random(3) > 0.2
+        features["gain"][1:] += effect * right
+        answers.append(Labelled(str(i), str(i // 2), bool(right.all()), features, SETTING, right.tolist()))
+    return answers
+
+
+@pytest.fixture(scope="module")
+def detector():
+    return fit_risk(planted(160, 3), "unsupported")
+
+
+def test_features_do_not_depend_on_what_was_shared(tiny_chat):
+    prompt, other = (
+        build_prompt(tiny_chat.tokenizer, replace(EXAMPLE, answer=a)) for a in (EXAMPLE.answer, "Aul")
+    )
+    alone = read_features(tiny_chat, prompt)
+    assert set(alone) == {name for view in VIEWS.values() for name in view} and len(alone["gain"]) == 4
+    for near in (record_prompt(tiny_chat.network, prompt), response_tape(tiny_chat, other)):
+        for name, values in read_features(tiny_chat, prompt, near).items():
+            np.testing.assert_allclose(values, alone[name], atol=2e-3, rtol=1e-3, err_msg=name)
+
+
+def test_the_short_backward_pass_gives_the_whole_ones_flow(tiny_chat):
+    prompt = build_prompt(tiny_chat.tokenizer, EXAMPLE)
+    tape, span, flows = record_prompt(tiny_chat.network, prompt), prompt.positions(Region.ANSWER), []
+    before = [t - 1 for t in span]
+    target = make_target(tape, before, [prompt.ids[t] for t in span], [1.0] * len(span), rivals=100)
+    backward(tape, target, Neurons, watch=[lambda layer: flows.insert(0, layer.flow)], flow=True)
+    whole = np.stack([flow[before][:, prompt.positions(Region.PASSAGE)].sum(1) for flow in flows], 1)
+    np.testing.assert_allclose(
+        token_signals(response_tape(tiny_chat, prompt), prompt)["routes"][..., 0], whole, atol=1e-3
+    )
+
+
+@pytest.mark.parametrize(
+    ("marked", "labels"), [("floods", [True, False, True]), (".\n\nIt", [True, True, False])]
+)
+def test_a_span_marks_the_sentences_whose_words_it_covers(chat_tokenizer, marked, labels):
+    start = EXAMPLE.answer.index(marked)
+    assert (
+        sentence_labels(build_prompt(chat_tokenizer, EXAMPLE), EXAMPLE.answer, [[start, start + len(marked)]])
+        == labels
+    )
+
+
+@pytest.mark.parametrize(("effect", "low", "high"), [(3, 0.9, 1), (0, 0.35, 0.62)])
+def test_held_out_scores_find_a_planted_effect_and_no_other(effect, low, high):
+    rows = held_out_scores(planted(160, effect), {"ours": [["gain", "regret"], ["hidden"]]})
+    for _, own in rows.groupby(rows["sentence"] > 0):
+        assert low < score_table(own, ["ours"])["AUROC"][0].value < high
+
+
+def test_a_detector_is_calibrated_on_new_answers(detector):
+    fresh = planted(400, 3, seed=1)
+    risks, wrong = (
+        np.array([detector(a.features, SETTING).score for a in fresh]),
+        np.array([not a.correct for a in fresh]),
+    )
+    for side in (risks < 0.5, risks >= 0.5):
+        assert risks[side].mean() == pytest.approx(wrong[side].mean(), abs=0.08)
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        ({"revision": "x"}, "not m"),
+        ({"prompt": "logged"}, "prompt: logged"),
+        ({"answer_tokens": 900}, "900, not 20"),
+    ],
+)
+def test_outside_its_range_a_risk_is_a_rank(detector, change, reason):
+    features = planted(1, 3)[0].features
+    inside, outside = (
+        detector(features, SETTING),
+        detector(features | {"hidden": np.zeros((4, 9))}, SETTING | change),
+    )
+    assert inside.calibrated and inside.sentences_calibrated and "that it is unsupported" in str(inside)
+    assert reason in outside.outside and not outside.sentences_calibrated and "uncalibrated" in str(outside)
+
+
+def test_a_detectors_file(detector, tmp_path):
+    detector.save(path := tmp_path / "d.safetensors")
+    features = planted(1, 3)[0].features
+    assert RiskDetector.load(path)(features, SETTING) == detector(features, SETTING)
+    old = RiskDetector.load(Path(__file__).parent / "data/formats/risk_v1.safetensors")
+    assert old(features, SETTING).score == pytest.approx(detector(features, SETTING).score, abs=0.01)
+    path.write_bytes(path.read_bytes()[:-9])
+    with pytest.raises(InputError, match="damaged"):
+        RiskDetector.load(path)
+
+
+def test_the_shipped_detectors_are_for_the_default_model(tiny_chat):
+    kinds = [{"writer": "generated", "answer_tokens": 3}, {"answer_tokens": 3}, {"answer_tokens": 120}]
+    found = [shipped_detector(SETTING | kind) for kind in kinds]
+    assert [own.meaning for own in found] == ["wrong", "wrong", "unsupported"]
+    assert {own.scope["model"] for own in found} == {"HuggingFaceTB/SmolLM2-360M-Instruct"}
+    why = rc.explain(tiny_chat, EXAMPLE.question, PASSAGES, answer=EXAMPLE.answer)
+    assert 0 <= why.risk <= 1 and not why.diagnosis.risk.calibrated and len(why.diagnosis.risk.sentences) == 3
+
+
+@pytest.mark.parametrize(
+    ("fields", "named", "correct"),
+    [
+        ({"correct": "FALSE", "label": 1}, (), False),
+        ({"label": 1.0}, (), True),
+        ({"label": "Hallucinated"}, (), False),
+        ({"correct": ""}, (), None),
+        ({"review": {"ok": "no"}}, ("review.ok",), False),
+    ],
+)
+def test_labels(fields, named, correct):
+    assert with_label(replace(EXAMPLE, metadata=fields), *named).metadata["correct"] is correct
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"metadata": {"correct": 0.7}}, "must be true or false"),
+        ({"metadata": {"spans": [[5, 500]]}}, "no part of the answer"),
+        ({"metadata": {"correct": True}, "answer": None}, "no answer"),
+    ],
+)
+def test_bad_labels(change, message):
+    with pytest.raises(InputError, match=message):
+        with_label(replace(EXAMPLE, **change))
+
+
+def test_a_repair_must_be_allowed_and_clearly_less_risky():
+    attempts = [Attempt("control", "a", 0.55), Attempt("drop", "b", 0.4), Attempt("escalate", "c", None)]
+    assert choose("first", 0.6, attempts, ["control", "drop", "escalate"]).answer == "b"
+    assert choose("first", 0.6, attempts, ["control", "escalate"]).method is None
+    assert choose("I don't know.", 0.1, attempts, ["drop"]).method == "drop"
+
+
+def test_repairs_ask_what_they_say_and_never_see_the_gold_answer(tiny_chat, empty_cache):
+    corpus = BM25Retriever(Corpus(["Tarnwick has a river and a mill.", "Which river is it on?"]))
+    why = rc.explain(tiny_chat, EXAMPLE.question, PASSAGES, answer="Aul", gold="Dessel")
+    found, blamed = why.repair(corpus=corpus), int(np.argmax([p.share for p in why.passages]))
+    asked = [
+        {"passages": PASSAGES, "control": rc.Control()},
+        {"passages": [PASSAGES[1 - blamed]]},
+        {"passages": corpus.search(EXAMPLE.question, 2).passages},
+    ]
+    assert [a.answer for a in found.attempts] == [
+        rc.explain(tiny_chat, EXAMPLE.question, **a).answer for a in asked
+    ]
+    lucky = rc.explain(tiny_chat, EXAMPLE.question, PASSAGES, answer="Aul", gold=found.attempts[1].answer)
+    again = lucky.repair(corpus=corpus)
+    assert again.attempts[1].correct and (again.answer, again.method) == (found.answer, found.method)
+    assert "no corpus" in why.repair().attempts[2].note
+    with pytest.raises(InputError, match="needs a corpus"):
+        why.repair(methods="escalate")
