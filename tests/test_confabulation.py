@@ -137,6 +137,14 @@ def test_an_unpaired_difference_adds_the_variances():
     assert (found.value, found.low, found.high) == pytest.approx((0.2, -0.3, 0.7))
 
 
+def test_the_calibration_error_of_a_calibrated_signal_has_an_interval_that_reaches_zero():
+    rng = np.random.default_rng(0)
+    sure = rng.random(300)
+    calibrated, twice_too_sure = (calibration_error(sure, rng.random(300) < p) for p in (sure, sure / 2))
+    assert calibrated.low < 0.01 < calibrated.value < calibrated.high
+    assert 0.15 < twice_too_sure.low < 0.25 < twice_too_sure.high
+
+
 def test_the_correction_finds_planted_overconfidence_at_k_star_only():
     rng, k = np.random.default_rng(0), np.tile([0, 1], 1000)
     rows = pd.DataFrame({"group": np.arange(2000) // 2, "hops": 3, "k": k, "sure": 0.8})

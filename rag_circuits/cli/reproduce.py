@@ -5,11 +5,12 @@
 # %% auto #0
 __all__ = ['run']
 
-# %% ../../nbs/api/cli/reproduce.ipynb #074171e9
+# %% ../../nbs/api/cli/reproduce.ipynb #cc7b88eb
 import os
 from argparse import Namespace
 from collections.abc import Sequence
 from functools import cache
+from typing import Any
 
 from .console import complain, progress_on_stdout
 from .reading import executor_of
@@ -23,7 +24,7 @@ def _duration(seconds: float) -> str:
     )
     return f"{seconds / size:,.1f} {unit}"
 
-# %% ../../nbs/api/cli/reproduce.ipynb #8a8ed859
+# %% ../../nbs/api/cli/reproduce.ipynb #da408318
 def _estimate(steps: Sequence[Step], needs: Needs) -> None:
     from rag_circuits.models.downloads import download_bytes
     from rag_circuits.models.kernels import fastest_dtype
@@ -32,10 +33,11 @@ def _estimate(steps: Sequence[Step], needs: Needs) -> None:
     from rag_circuits.study.costs import memory_of, passes_of, shape_of
     from rag_circuits.tracing.memory import weight_count
 
-    device, shapes, total, most = _device(None), {name: shape_of(name) for name in needs.models}, 0.0, 0.0
+    device, total, most = _device(None), 0.0, 0.0
+    shapes: dict[str, Any] = {name: shape_of(name) for name in needs.models}
     speed = cache(lambda name, dtype: seconds_per_token(shapes[name].get_text_config(), device, dtype))
     for step in (step for step in steps if step.stage == "experiments"):
-        dtype = _DTYPES.get(settings_of(step).get("dtype")) or fastest_dtype(device)
+        dtype = _DTYPES.get(settings_of(step).get("dtype", "")) or fastest_dtype(device)
         models, passes = models_of(step), passes_of(step)
         if passes is None or not all(shapes[name] for name in models):
             print(f"{step.label:26} unknown, and not in the total")

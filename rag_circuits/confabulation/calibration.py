@@ -5,7 +5,9 @@
 # %% auto #0
 __all__ = ['calibration_error', 'reliability', 'fit_gamma', 'corrected', 'correction_gain']
 
-# %% ../../nbs/api/confabulation/calibration.ipynb #a39a89b6
+# %% ../../nbs/api/confabulation/calibration.ipynb #22317c27
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
@@ -16,7 +18,7 @@ from ..stats.bootstrap import bootstrap
 from ..stats.estimate import Estimate
 from ..stats.estimators import proportion
 
-# %% ../../nbs/api/confabulation/calibration.ipynb #dd854415
+# %% ../../nbs/api/confabulation/calibration.ipynb #ff5930a0
 def _bins(confidence: np.ndarray) -> np.ndarray:
     return np.asarray(np.clip(confidence * 10, 0, 9), int)
 
@@ -29,7 +31,8 @@ def calibration_error(
     confidence: ArrayLike, correct: ArrayLike, *, groups: ArrayLike | None = None
 ) -> Estimate:
     "The expected calibration error."
-    return bootstrap(_error, confidence, correct, groups=groups)
+    found = bootstrap(_error, confidence, correct, groups=groups)
+    return replace(found, low=float(np.clip(2 * found.value - found.high, 0, found.low)))
 
 
 def reliability(rows: pd.DataFrame, signal: str) -> pd.DataFrame:

@@ -19,7 +19,7 @@ from .profiles import Step
 from ..tracing.memory import flow_memory
 from ..tracing.training_recipes import RECIPES
 
-# %% ../../nbs/api/study/costs.ipynb #e1906418
+# %% ../../nbs/api/study/costs.ipynb #68da4123
 _Settings = Mapping[str, Any]
 _OPENING, _REASONING = 130, 200  # the shared instructions; writing a chain of thought
 
@@ -37,7 +37,8 @@ def _read(own: _Settings, passages: int) -> int:
 
 
 def _traced(own: _Settings, passages: int) -> float:
-    return prompt_tokens(own, passages) * (1.3 + own.get("nodes", 256) / 5 * (own.get("graph") == "direct"))
+    nodes: int = own.get("nodes", 256) if own.get("graph") == "direct" else 0
+    return prompt_tokens(own, passages) * (1.3 + nodes / 5)
 
 
 def _trained(own: _Settings) -> int:

@@ -46,7 +46,7 @@ def open_kernel() -> Iterator[AsyncKernelManager]:
             if kernel.has_kernel:
                 run_sync(kernel.shutdown_kernel)()
 
-# %% ../../nbs/api/study/kernel.ipynb #7eaa36db
+# %% ../../nbs/api/study/kernel.ipynb #c1bbdb12
 RESET = """%reset -f
 if pyplot := __import__("sys").modules.get("matplotlib.pyplot"):
     pyplot.close("all")
@@ -55,7 +55,7 @@ __import__("gc").collect();"""
 
 
 def _empty(kernel: AsyncKernelManager) -> None:
-    notebook = new_notebook(cells=[new_code_cell(RESET)])  # type: ignore[no-untyped-call]
+    notebook = new_notebook(cells=[new_code_cell(RESET)])
     (client := NotebookClient(notebook, km=kernel)).execute()
     if client.kc is not None:
         client.kc.stop_channels()

@@ -29,7 +29,7 @@ from ..runs.store import Store, make_key
 from .cache import answer_key, responses
 from ..tracing.method import TRACE_VERSION
 
-# %% ../../nbs/api/study/measure.ipynb #71920fb8
+# %% ../../nbs/api/study/measure.ipynb #4e13f604
 Measurement = Callable[[Example, Response], list[dict[str, Any]]]  # one or more rows for an answer
 
 
@@ -64,7 +64,7 @@ def _answered(
 def _frame(
     model: Model, style: Style, done: list[tuple[_Asked, dict[str, Any]]], judge: Judge
 ) -> pd.DataFrame:
-    about, graded = {}, {}
+    about, graded = {}, dict[int, tuple[str, Example]]()
     for i, response in _answered(model, style, [asked for asked, _ in done]):
         if isinstance(response, Response):
             about[i] = _describe(model, done[i][0][0], response)

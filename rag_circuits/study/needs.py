@@ -5,9 +5,9 @@
 # %% auto #0
 __all__ = ['settings_of', 'models_of', 'Needs', 'needs_of', 'problems', 'fetch']
 
-# %% ../../nbs/api/study/needs.ipynb #41437a4c
+# %% ../../nbs/api/study/needs.ipynb #4d90a93f
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -66,14 +66,14 @@ def needs_of(steps: Sequence[Step]) -> Needs:
         tuple(dict.fromkeys(remote)),
     )
 
-# %% ../../nbs/api/study/needs.ipynb #f702cc65
+# %% ../../nbs/api/study/needs.ipynb #90dcc458
 def problems(needs: Needs) -> Iterator[str]:
     "What would stop the run, one line each."
     yield from filter(None, map(unavailable, [*needs.models, *needs.encoders]))
     if needs.judges and not os.environ.get("JUDGE_API_KEY"):
         yield f"the judge {needs.judges[0]} needs its key in JUDGE_API_KEY, which is not set"
-    checks = [partial(benchmark_files, name, download=False) for name in needs.benchmarks]
-    for check in [*checks, *[load_ragtruth] * needs.ragtruth]:
+    checks: list[Callable[[], object]] = [load_ragtruth] * needs.ragtruth
+    for check in [partial(benchmark_files, name, download=False) for name in needs.benchmarks] + checks:
         try:
             check()
         except InputError as error:
