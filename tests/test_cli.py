@@ -351,6 +351,7 @@ def test_lines_have_a_cause_a_risk_and_the_checks_asked_for(explain):
     status, out, _ = explain(log, "--verify", "--repairs", "drop", "--group-by", "v")
     cited, empty, bad = lines = read_lines()
     assert status == 1 and "Fix the empty retrievals" in out and len({tuple(line) for line in lines}) == 1
+    assert "Blame, by removal: 1 " in out and "that a repair replaced" in out and "--corpus" not in out
     assert cited["cause"] in CAUSES and 0 <= cited["risk"] <= 1 and bad["cause"] is bad["risk"] is None
     assert cited["citations"][0]["status"] == "missing" and len(cited["verification"]["drops"]) == 1
     assert [attempt["method"] for attempt in cited["repair"]["attempts"]] == ["drop"]

@@ -9,7 +9,7 @@ import pytest
 import rag_circuits as rc
 from rag_circuits.core.errors import InputError
 from rag_circuits.core.example import Example, Passage
-from rag_circuits.core.findings import Attempt
+from rag_circuits.core.findings import ON_BY_DEFAULT, REPAIRS, Attempt
 from rag_circuits.core.prompt import Region
 from rag_circuits.data.labels import with_label
 from rag_circuits.diagnosis.readings import read_features
@@ -26,8 +26,10 @@ from rag_circuits.diagnosis.risk_training import (
 from rag_circuits.diagnosis.token_signals import response_tape, token_signals
 from rag_circuits.models.forward import record_prompt
 from rag_circuits.models.prompts import build_prompt
+from rag_circuits.report.diagnosis import repair_table
 from rag_circuits.retrieval.bm25 import BM25Retriever
 from rag_circuits.retrieval.corpus import Corpus
+from rag_circuits.study.results import load_results
 from rag_circuits.tracing.backward import backward
 from rag_circuits.tracing.bases import Neurons
 from rag_circuits.tracing.targets import make_target
@@ -178,6 +180,13 @@ def test_a_repair_must_be_allowed_and_clearly_less_risky():
     assert choose("first", 0.6, attempts, ["control", "drop", "escalate"]).answer == "b"
     assert choose("first", 0.6, attempts, ["control", "escalate"]).method is None
     assert choose("I don't know.", 0.1, attempts, ["drop"]).method == "drop"
+    unnamed = choose("first", 0.6, attempts)
+    assert unnamed.method is None and "name it" in unnamed.attempts[1].note
+
+
+def test_only_repairs_that_fixed_more_than_they_broke_are_on_by_default():
+    table = repair_table(load_results("", "repair_*"), [f"after {name}" for name in REPAIRS], REPAIRS)
+    assert table["N"].min() >= 150 and tuple(table.query("fixed > broken")["repair"]) == ON_BY_DEFAULT
 
 
 def test_repairs_ask_what_they_say_and_never_see_the_gold_answer(tiny_chat, empty_cache):

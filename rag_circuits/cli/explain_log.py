@@ -118,12 +118,13 @@ class _Job:
         model, transcoders, checks = _loaded[self.name]
         return explain_records(model, records, transcoders=transcoders, checks=checks, **self.settings)
 
-# %% ../../nbs/api/cli/explain_log.ipynb #6d40b871
+# %% ../../nbs/api/cli/explain_log.ipynb #44abbe36
 class _Tally:
     "Passes the results on, and reports what went wrong."
 
     def __init__(self, log: object) -> None:
         self.log, self.counts, self.overview = log, Counter[str](), Overview()
+        self.verified = Counter[str]()
 
     def problem(self, message: str) -> None:
         self.counts["problems"] += 1
@@ -142,12 +143,27 @@ class _Tally:
                 else:
                     self.counts.update(explained=1, noted=bool(item.notes))
                     self.overview.add(item.card)
+                    if checked := item.diagnosis.verification:
+                        self.verified[checked.status] += 1
                     for note in item.diagnosis.problems:
                         self.problem(f"id {item.example.id!r}: {note}")
                 yield item
                 advance()
 
-# %% ../../nbs/api/cli/explain_log.ipynb #b7e887e7
+# %% ../../nbs/api/cli/explain_log.ipynb #ed79cee1
+def _summarise(tally: _Tally, args: Namespace) -> None:
+    "Print the first actions, and what the checks found."
+    for action in tally.overview.actions()[:3]:
+        title = action.title if action.key in ACTIONS else "Review a much-blamed document"
+        print(f"{action.count:>6,}  {title}")
+    if counts := [f"{count:,} {status}" for status, count in tally.verified.most_common()]:
+        print(f"Blame, by removal: {', '.join(counts)}.")
+    if args.repair or args.repairs:
+        print(f"Answers that a repair replaced: {tally.overview.called['repairs']:,}.")
+        if not (args.repairs or args.corpus):
+            print("By default only escalation replaces an answer, and it needs --corpus. See also --repairs.")
+
+
 def _chunks(records: Iterable[Example | BadRecord]) -> Iterator[list[Example | BadRecord]]:
     "One record alone, so that progress shows soon, and then enough to decode together."
     source = iter(records)
@@ -179,9 +195,7 @@ def explain_log(args: Namespace) -> int:
         finally:
             _loaded.clear()
     print(f"Explained {tally.counts['explained']:,} of {len(spool):,} records{spool.part}.")
-    for action in tally.overview.actions()[:3]:
-        title = action.title if action.key in ACTIONS else "Review a much-blamed document"
-        print(f"{action.count:>6,}  {title}")
+    _summarise(tally, args)
     if count := tally.counts["incomplete"]:
         print(f"Incomplete traces: {count:,}. Each is named above, and in the report.")
     if count := tally.counts["noted"]:

@@ -76,13 +76,9 @@ class Verification:
     together_drop: float
     whole_drop: float  # without all of them
 
-# %% ../../nbs/api/core/findings.ipynb #2f3acfe4
+# %% ../../nbs/api/core/findings.ipynb #6ad48c3c
 REPAIRS = ("control", "drop", "escalate")
-ON_BY_DEFAULT = (
-    "control",
-    "drop",
-    "escalate",
-)  # those that may replace an answer unless the user names others
+ON_BY_DEFAULT = ("escalate",)  # those that may replace an answer unless the user names others
 POLICIES = {**{method: (method,) for method in REPAIRS}, "all three": REPAIRS}  # the sets that we measure
 
 

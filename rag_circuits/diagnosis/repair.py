@@ -97,7 +97,7 @@ def _flaw(new: Response, first: Response, question: str) -> str:
         return "The answer is the same."
     return "It was cut off." if new.cut_off else "It refuses." if is_refusal(new.answer) else ""
 
-# %% ../../nbs/api/diagnosis/repair.ipynb #806aebda
+# %% ../../nbs/api/diagnosis/repair.ipynb #88f96764
 def choose(
     answer: str, risk: float, attempts: Sequence[Attempt], allowed: Sequence[str] = ON_BY_DEFAULT
 ) -> Repair:
@@ -109,4 +109,8 @@ def choose(
         if a.method in allowed and a.answer and a.risk is not None
     ]
     least, better, method = min((offer for offer in offers if offer[0] <= bar), default=(risk, answer, None))
-    return Repair(better, method, least, tuple(attempts))
+    noted = (
+        a if a.method in allowed or a.risk is None else replace(a, note=f"{a.note} Used only if you name it.")
+        for a in attempts
+    )
+    return Repair(better, method, least, tuple(noted))
