@@ -181,7 +181,7 @@ def test_a_repair_must_be_allowed_and_clearly_less_risky():
     assert choose("first", 0.6, attempts, ["control", "escalate"]).method is None
     assert choose("I don't know.", 0.1, attempts, ["drop"]).method == "drop"
     unnamed = choose("first", 0.6, attempts)
-    assert unnamed.method is None and "name it" in unnamed.attempts[1].note
+    assert unnamed.method is None and "off by default" in unnamed.attempts[1].note
 
 
 def test_only_repairs_that_fixed_more_than_they_broke_are_on_by_default():

@@ -97,7 +97,7 @@ def _flaw(new: Response, first: Response, question: str) -> str:
         return "The answer is the same."
     return "It was cut off." if new.cut_off else "It refuses." if is_refusal(new.answer) else ""
 
-# %% ../../nbs/api/diagnosis/repair.ipynb #88f96764
+# %% ../../nbs/api/diagnosis/repair.ipynb #a05d730d
 def choose(
     answer: str, risk: float, attempts: Sequence[Attempt], allowed: Sequence[str] = ON_BY_DEFAULT
 ) -> Repair:
@@ -109,8 +109,6 @@ def choose(
         if a.method in allowed and a.answer and a.risk is not None
     ]
     least, better, method = min((offer for offer in offers if offer[0] <= bar), default=(risk, answer, None))
-    noted = (
-        a if a.method in allowed or a.risk is None else replace(a, note=f"{a.note} Used only if you name it.")
-        for a in attempts
-    )
+    off = [a for a in attempts if a.method not in allowed and a.risk is not None]
+    noted = (replace(a, note=f"{a.note} This repair is off by default.") if a in off else a for a in attempts)
     return Repair(better, method, least, tuple(noted))
