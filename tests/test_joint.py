@@ -7,11 +7,13 @@ import pytest
 from rag_circuits.core.prompt import Region
 from rag_circuits.data.chains import make_chains
 from rag_circuits.escalation.features import FEATURES
+from rag_circuits.models.generation import generate
 from rag_circuits.models.local_chat import LocalChat
 from rag_circuits.models.prompts import conversation_ids
 from rag_circuits.study.asking import Asker
 from rag_circuits.study.hypotheses import GRAPH_FEATURES, joint_claims
-from rag_circuits.study.joint import joint_rows, prompt_of, sweep_cases
+from rag_circuits.study.joint import _STYLE, joint_rows, prompt_of, sweep_cases
+from rag_circuits.tracing.trace import trace
 
 POOL = make_chains("known", 3)
 CASES = sweep_cases(POOL[0], POOL[0].passages[:2], POOL, 0)
@@ -25,6 +27,14 @@ def test_the_traced_prompt_is_the_sweeps_with_each_fact_as_a_passage(chat_tokeni
             assert "".join(prompt.pieces[t] for t in prompt.positions(Region.PASSAGE, j)).strip() == fact
         assert prompt.text_of(Region.QUESTION).strip() == case.query.question
         assert (prompt.control is not None) == (case.arm == "controlled")
+
+
+def test_marking_the_facts_after_answering_changes_no_share(tiny_chat):
+    prompt = prompt_of(tiny_chat.tokenizer, CASES[1])
+    [(_, response)] = generate(tiny_chat, [prompt], _STYLE)
+    shares = trace(tiny_chat, response).credit.shares.passages
+    rows = joint_rows(tiny_chat, Asker(LocalChat(tiny_chat)), CASES[:2])
+    assert rows["fact_share"][1] == pytest.approx(shares[2], abs=1e-4)
 
 
 def test_only_injected_facts_get_a_share(tiny_chat):

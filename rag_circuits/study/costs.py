@@ -48,7 +48,7 @@ def _trained(own: _Settings) -> int:
 def _each(own: _Settings) -> int:
     return int(own["questions"] * len(own["datasets"]))
 
-# %% ../../nbs/api/study/costs.ipynb #6a272c84
+# %% ../../nbs/api/study/costs.ipynb #d49eb954
 def _control(s: _Settings) -> float:
     routing = _traced(s, 5) if s["graph"] == "direct" else 150
     answers = s["questions"] * (_read(s, 5) + 2 * _REASONING) + 4 * s["ablated"] * _REASONING
@@ -88,7 +88,8 @@ PASSES: dict[str, Callable[[_Settings], float]] = {
         + s["routed"] * (2 * _read(s, 5) + 300)
     ),
     "joint": lambda s: (
-        (s["questions"] * (s["hops"] + 4) + s["routed"] * len(s["datasets"])) * (_read(s, 5) + _traced(s, 5))
+        s["questions"] * (2 * _read(s, 5) + (s["hops"] + 2) * _traced(s, 5))
+        + s["routed"] * len(s["datasets"]) * (_read(s, 5) + _traced(s, 5))
     ),
 }
 

@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['Case', 'sweep_cases', 'prompt_of', 'joint_rows']
 
-# %% ../../nbs/api/study/joint.ipynb #788ca4bd
+# %% ../../nbs/api/study/joint.ipynb #7dd18df5
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import pandas as pd
@@ -60,7 +61,21 @@ def prompt_of(tokenizer: Any, case: Case) -> Prompt:
         Style(control=control),
     )
 
-# %% ../../nbs/api/study/joint.ipynb #85856542
+# %% ../../nbs/api/study/joint.ipynb #3aeaaaf8
+def _to_answer(tokenizer: Any, case: Case) -> Prompt:
+    query = case.query
+    plain = Example("", query.question, query.passages, prompt=OwnPrompt(query.messages))
+    return prompt_of(tokenizer, case) if case.arm == "controlled" else build_prompt(tokenizer, plain)
+
+
+def _with_facts(response: Response, marked: Prompt) -> Response:
+    whole, n = response.prompt, len(marked)
+    regions, passage = marked.regions + whole.regions[n:], marked.passage + whole.passage[n:]
+    return replace(
+        response, prompt=replace(whole, regions=regions, passage=passage, n_passages=marked.n_passages)
+    )
+
+# %% ../../nbs/api/study/joint.ipynb #169ffd46
 _STYLE = Style(prompt="reasoning", reasoning_tokens=40, answer_tokens=40)
 
 
@@ -68,6 +83,7 @@ def _measured(model: Model, case: Case, response: Response) -> dict[str, Any]:
     row: dict[str, Any] = {"text": response.text, "cut_off": response.cut_off}
     if case.arm == "controlled":
         return row
+    response = _with_facts(response, prompt_of(model.tokenizer, case))
     traced, retrieved = trace(model, response, Method(max_edges=500)), len(case.query.passages)
     found = graph_metrics(traced.graph) | credit_features(traced.credit) | routing_of(model, response)
     shares = traced.credit.shares.passages
@@ -80,7 +96,7 @@ def joint_rows(model: Model, asker: Asker, cases: Sequence[Case]) -> pd.DataFram
 
     def work(missing: list[Case]) -> Iterator[tuple[Case, dict[str, Any] | Exception]]:
         for i, response in generate(
-            model, [prompt_of(model.tokenizer, c) for c in missing], _STYLE, for_tracing=True
+            model, [_to_answer(model.tokenizer, c) for c in missing], _STYLE, for_tracing=True
         ):
             yield (
                 missing[i],
