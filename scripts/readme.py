@@ -42,7 +42,7 @@ def tool() -> Iterator[Headline]:
     yield question, "; ".join(found), setting(rows, judge="no judge"), "ours"
     rows = load_results("", "benchmarks/sentences_*")
     times = sentence_table(rows).set_index("measure").iloc[:, -1]
-    found = f"{times['seconds, after generating']:.0f} times faster, with {times['drop, top 3 removed']:.0%}"
+    found = f"{times['seconds, after generating']:.1f} times faster, with {times['drop, top 3 removed']:.0%}"
     question = "[Beside ContextCite's method](nbs/paper/08_blame.ipynb)"
     yield question, f"{found} of its drop at 3 sentences", setting(rows, judge="no judge"), "ours"
     rows = load_results("", "risk_long")
@@ -55,7 +55,7 @@ def tool() -> Iterator[Headline]:
     yield question, found, setting(rows, "`flow` on neurons", "RAGTruth's annotators"), "ours"
     rows = load_results("", "repair_*")
     [(_, n, fixed, broken, gain)] = repair_table(rows, ["after escalate"], [""]).to_numpy()
-    found = f"fixes {fixed} of {n} answers and breaks {broken}: {gain:+.0%}"
+    found = f"fixes {fixed} of {n} answers and breaks {broken}; accuracy {gain:+.2f}"
     question = "[Repair by escalation, chosen by risk](nbs/paper/19_repair.ipynb)"
     yield question, found, setting(rows, "`flow` on neurons"), "ours"
 
@@ -73,9 +73,8 @@ def first_paper() -> Iterator[Headline]:
     yield question, found, setting(scores), "Guo et al."
     rows = load_results("", "control")
     [own] = control_table(rows, ["all three"]).to_dict("records")
-    found = (
-        f"fixes {own['fixed']} of {own['N']} answers and breaks {own['broken']}; the paper gains 5.1 points"
-    )
+    found = f"fixes {own['fixed']} of {own['N']} answers and breaks {own['broken']}; "
+    found += f"accuracy {own['gain']:+.2f} (the paper: +0.05)"
     question = "[Attention control raises accuracy](nbs/paper/06_control.ipynb)"
     yield question, found, setting(rows, "no graph"), "Guo et al."
 
