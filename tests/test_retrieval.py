@@ -11,7 +11,7 @@ from rag_circuits.retrieval import bm25, entities
 from rag_circuits.retrieval.bm25 import BM25Retriever
 from rag_circuits.retrieval.corpus import Corpus, recall
 from rag_circuits.retrieval.corpus_files import read_corpus
-from rag_circuits.retrieval.dense import DenseRetriever
+from rag_circuits.retrieval.dense import DenseRetriever, Encoder
 from rag_circuits.retrieval.graph import GraphRetriever
 from rag_circuits.retrieval.iterative import IterativeRetriever
 
@@ -97,3 +97,14 @@ def test_a_users_corpus_is_a_table_or_a_folder(tmp_path):
     (tmp_path / "bad.jsonl").write_text('{"text": "a"}\n{"body": "b"}')
     with pytest.raises(InputError, match="line 2: no text"):
         read_corpus(tmp_path / "bad.jsonl")
+
+
+def test_the_encoder_gives_the_vectors_of_sentence_transformers():
+    from sentence_transformers import SentenceTransformer
+
+    texts, encoder = (
+        ["Cork lies on the Lee.", "Salt is mined in Cheshire, and shipped from Liverpool."],
+        Encoder(),
+    )
+    expected = SentenceTransformer(encoder.name).encode(texts, normalize_embeddings=True)
+    assert encoder(texts) == pytest.approx(expected, abs=1e-5)

@@ -27,11 +27,19 @@ DEFAULT_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 @cache
 def _load(name: str) -> Any:
     from sentence_transformers import SentenceTransformer
+    from torch import nn
+
+    from rag_circuits.models.kernels import Linear
 
     try:
-        return SentenceTransformer(name)
+        encoder = SentenceTransformer(name)
     except (OSError, ValueError) as error:
         raise ModelError(f"can't load the encoder {name!r}: {str(error).splitlines()[0]}") from error
+    # torch's own products are slow on AMD processors.
+    for module in encoder.modules():
+        if type(module) is nn.Linear and module.weight.is_cpu:
+            module.forward = Linear(module.weight, module.bias)  # type: ignore[assignment]
+    return encoder
 
 
 @dataclass(frozen=True)
