@@ -1220,6 +1220,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                 'rag_circuits/models/generation.py'),
                                                 'rag_circuits.models.generation._Row.finish': ( 'api/models/generation.html#_row.finish',
                                                                                                 'rag_circuits/models/generation.py'),
+                                                'rag_circuits.models.generation._batch_bytes': ( 'api/models/generation.html#_batch_bytes',
+                                                                                                 'rag_circuits/models/generation.py'),
                                                 'rag_circuits.models.generation._end_tokens': ( 'api/models/generation.html#_end_tokens',
                                                                                                 'rag_circuits/models/generation.py'),
                                                 'rag_circuits.models.generation._own_bytes': ( 'api/models/generation.html#_own_bytes',

@@ -404,3 +404,12 @@ def test_fit_prints_held_out_scores_and_explain_uses_its_detector(run, explain, 
 def test_fit_refuses_too_few_labels_at_once(run, args, message):
     status, out, [error] = run("fit", write_log(*labelled(3)), *args)
     assert status == 1 and message in error and not out and not Path("detector.safetensors").exists()
+
+
+def test_the_memory_estimate_counts_a_batch_of_answers_being_written(run):
+    def gigabytes(record):
+        log = write_log(*[record | {"passages": ["It is on the Dessel. " * 50]}] * 40)
+        model = ["--model", "HuggingFaceTB/SmolLM2-135M-Instruct", "--device", "cpu", "--dtype", "float32"]
+        return float(re.search(r"about (\S+) GB", run("explain", log, "--dry-run", *model)[1])[1])
+
+    assert gigabytes({"question": GOOD["question"]}) - gigabytes(GOOD) == pytest.approx(2, abs=0.11)

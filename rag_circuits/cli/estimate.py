@@ -21,6 +21,7 @@ from ..core.example import Example
 from ..core.prompt import Region
 from ..data.logs import BadRecord
 from ..models.downloads import describe_model, download_bytes
+from ..models.generation import _batch_bytes
 from ..models.kernels import fastest_dtype
 from ..models.loading import _DTYPES, DEFAULT_MODEL, _device
 from ..models.prompts import Style, build_prompt
@@ -35,7 +36,7 @@ _CLOSED_BOOK = 80  # tokens' worth, for asking again with no passages
 def _count(
     args: Namespace, records: Iterable[Example | BadRecord], tokenizer: Any, window: int
 ) -> Counter[str]:
-    "The usable records, their tokens, the longest, and the tokens of all their passes."
+    "The usable records, those with no answer, their tokens, the longest, and the tokens of all their passes."
     counts, style = Counter[str](), Style(prompt=args.prompt)
     for record in records:
         try:
@@ -53,7 +54,7 @@ def _count(
             2 + bool(args.corpus)
         )
         passes = (len(prompt) + written) * (1 + sentences + again) + 4 * written + 3 * answered + _CLOSED_BOOK
-        counts.update(usable=1, tokens=len(prompt), passes=round(passes))
+        counts.update(usable=1, tokens=len(prompt), passes=round(passes), unanswered=int(written > 0))
         counts["longest"] = max(counts["longest"], len(prompt) + written)
     return counts
 
@@ -65,9 +66,9 @@ def dry_run(args: Namespace, records: Spool, method: Method) -> int:
     text = config.get_text_config()
     counts = _count(args, records, tokenizer, getattr(text, "max_position_embeddings", None) or 10**9)
     seconds = counts["passes"] * seconds_per_token(text, device, dtype)
-    memory = BASE_BYTES + sum(
-        flow_memory(config, counts["longest"], dtype=dtype, device=device.type).values()
-    )
+    parts = flow_memory(config, counts["longest"], dtype=dtype, device=device.type)
+    batch = min(_batch_bytes(device.type), counts["unanswered"] * parts["tape"])
+    memory = BASE_BYTES + sum(parts.values()) + batch
     size = download_bytes(name)
     download = "unknown: the hub did not say" if size is None else f"{size / 1e9:.1f} GB" if size else "none"
     print(f"Records:  {counts['usable']:,} of {len(records):,} can be explained{records.part}")

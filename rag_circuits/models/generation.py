@@ -128,7 +128,8 @@ class _Row:
         return Response(prompt, bool(self.forced), self.cut_off, self.tape)
 
 # %% ../../nbs/api/models/generation.ipynb #e35d46b9
-_BATCH_BYTES = 5e9
+def _batch_bytes(device: str) -> float:
+    return 2e9 if device == "cpu" else 5e9
 
 
 def _ranked(logits: Tensor) -> list[list[int]]:
@@ -175,7 +176,7 @@ def generate(
             room = _room(model, waiting[0][1], style)
             keep: Keep = what_to_keep(network, room) if for_tracing is True else "cache"
             size = tape_bytes(network, room, keep)
-            if active and size + sum(entry[2] for entry in active) > _BATCH_BYTES:
+            if active and size + sum(entry[2] for entry in active) > _batch_bytes(network.device.type):
                 break
             number, prompt = waiting.popleft()
             try:

@@ -14,6 +14,7 @@ from transformers import LlamaConfig, Qwen3Config
 
 from ..core.errors import ModelError
 from ..models.downloads import describe_model
+from ..models.generation import _batch_bytes
 from .needs import settings_of
 from .profiles import Step
 from ..tracing.memory import flow_memory
@@ -125,4 +126,5 @@ def memory_of(step: Step, config: Any, dtype: torch.dtype, device: str) -> float
     parts = flow_memory(config, 2 * prompt_tokens(own, 5), dtype=dtype, device=device)
     coded = own.get("basis") == "transcoders" or "training_data" in own
     coders = 4 * 4 * 2 * 2 * text.hidden_size**2 * text.num_hidden_layers * coded
-    return float(sum(parts.values()) + min(5e9, 4 * own.get("questions", 0) * parts["tape"]) + coders)
+    batch = min(_batch_bytes(device), 4 * own.get("questions", 0) * parts["tape"])
+    return float(sum(parts.values()) + batch + coders)
