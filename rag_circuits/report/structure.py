@@ -46,6 +46,7 @@ def _panels(rows: pd.DataFrame, metrics: Sequence[Metric]) -> list[tuple[str, st
         )
     if not rows["correct"].dropna().isin([True, False]).all():
         raise InputError("the column 'correct' must hold true, false or missing values")
+    rows = pd.DataFrame(rows)  # without `attrs`, which pandas would copy at every step
     return [
         (str(model), str(dataset), part[part["correct"].notna()], int(part["correct"].isna().sum()))
         for (model, dataset), part in rows.groupby(["model", "dataset"], dropna=False, observed=True)

@@ -7,7 +7,7 @@ __all__ = ['bootstrap']
 
 # %% ../../nbs/api/stats/bootstrap.ipynb #4bd293ca
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from math import nan, sqrt
 
 import numpy as np
@@ -27,11 +27,15 @@ _FEWEST_GROUPS = 5
 
 @dataclass(frozen=True)
 class _Sample:
-    "The complete rows of some columns."
+    "The complete rows of some columns. Samples are equal if their numbers are, so a cache can key on one."
 
-    columns: _Floats  # (columns, rows)
-    group: NDArray[np.intp]  # numbered from 0 without gaps
+    columns: _Floats = field(compare=False)  # (columns, rows)
+    group: NDArray[np.intp] = field(compare=False)  # numbered from 0 without gaps
     missing: int
+    content: tuple[bytes, bytes] = field(init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "content", (self.columns.tobytes(), self.group.tobytes()))
 
     @property
     def n_groups(self) -> int:
@@ -44,7 +48,7 @@ class _Sample:
             draws = min(block, _DRAWS - done)
             picks = rng.integers(size, size=(draws, size)) + size * np.arange(draws)[:, None]
             counts = np.bincount(picks.ravel(), minlength=draws * size).reshape(draws, size)
-            yield counts.astype(float)[:, self.group]
+            yield counts.astype(float).take(self.group, axis=1)
 
     def estimate(self, value: float, low: float, high: float, p: float = nan) -> Estimate:
         numbers = float(value), float(low), float(high)

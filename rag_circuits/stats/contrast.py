@@ -7,6 +7,7 @@ __all__ = ['auroc', 'auroc_difference', 'Contrast', 'contrast']
 
 # %% ../../nbs/api/stats/contrast.ipynb #8afba39e
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import combinations_with_replacement
 from math import sqrt
 
@@ -83,7 +84,11 @@ def auroc(
     adjusted_for: list[ArrayLike] = (
         [] if covariates is None else list(np.atleast_2d(np.asarray(covariates).T))
     )
-    sample = _sample([values, labels, *adjusted_for], groups)
+    return _auroc(_sample([values, labels, *adjusted_for], groups), seed)
+
+
+@lru_cache(256)  # the claims table, a figure and its table all ask for the same areas
+def _auroc(sample: _Sample, seed: int) -> Estimate:
     numbers, classes = sample.columns[:2]
     _require_binary("each label", classes)
     if obstacle := _obstacle(sample):

@@ -68,8 +68,8 @@ def _percentiles(values: _Floats) -> _Weighted:
 
     def weighted(weights: _Floats) -> _Floats:
         running = np.zeros((len(weights), len(values) + 1))
-        np.cumsum(weights[:, order], axis=1, out=running[:, 1:])
-        return (running[:, below] + running[:, through]) / (2 * running[:, -1:])
+        np.cumsum(weights.take(order, axis=1), axis=1, out=running[:, 1:])
+        return (running.take(below, axis=1) + running.take(through, axis=1)) / (2 * running[:, -1:])
 
     return weighted
 

@@ -51,7 +51,8 @@ RESET = """%reset -f
 if pyplot := __import__("sys").modules.get("matplotlib.pyplot"):
     pyplot.close("all")
 del pyplot
-__import__("gc").collect();"""
+__import__("gc").collect()
+__import__("gc").freeze()  # what is left is the libraries', and would take a second to search each time"""
 
 
 def _empty(kernel: AsyncKernelManager) -> None:
