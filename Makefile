@@ -44,9 +44,9 @@ export: $(STAMP) ## format and clean the notebooks, and export them to rag_circu
 	$(BIN)/nbdev-clean
 	$(BIN)/nbdev-export
 
-# Two checks at a time, on one thread each: torch processes that share their cores slow each other badly.
-test: lint check-export ## run every check below
-	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(MAKE) --jobs=2 --output-sync smoke pytest notebooks types
+# The three long checks run together, on one thread each: torch's threads slow each other badly on shared cores.
+test: lint check-export browser ## run every check below
+	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(MAKE) --jobs=3 --output-sync --assume-old=browser smoke pytest notebooks types
 
 lint: $(STAMP) ## check style, format and the layers of imports
 	$(BIN)/ruff check

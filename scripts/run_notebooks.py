@@ -20,13 +20,15 @@ from rag_circuits.study.kernel import RESET
 def run(path: Path, kernel: KernelManager, store: bool) -> bool:
     notebook = nbformat.read(path, as_version=4)
     notebook.cells.insert(0, nbformat.v4.new_code_cell(RESET))
+    client = NotebookClient(notebook, km=kernel, timeout=1800, record_timing=False, coalesce_streams=True)
     try:
-        NotebookClient(
-            notebook, km=kernel, timeout=1800, record_timing=False, coalesce_streams=True
-        ).execute()
+        client.execute()
     except CellExecutionError as error:
         print(error, file=sys.stderr)
         return False
+    finally:
+        if client.kc is not None:
+            client.kc.stop_channels()
     if store:
         del notebook.cells[0]
         for cell in notebook.cells:
