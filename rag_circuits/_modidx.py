@@ -451,6 +451,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
             'rag_circuits.data.chains': { 'rag_circuits.data.chains._bare': ('api/data/chains.html#_bare', 'rag_circuits/data/chains.py'),
                                           'rag_circuits.data.chains._distractors': ( 'api/data/chains.html#_distractors',
                                                                                      'rag_circuits/data/chains.py'),
+                                          'rag_circuits.data.chains._embedded': ( 'api/data/chains.html#_embedded',
+                                                                                  'rag_circuits/data/chains.py'),
                                           'rag_circuits.data.chains._example': ( 'api/data/chains.html#_example',
                                                                                  'rag_circuits/data/chains.py'),
                                           'rag_circuits.data.chains._groups': ( 'api/data/chains.html#_groups',

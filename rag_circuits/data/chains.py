@@ -7,6 +7,7 @@ __all__ = ['make_chains', 'load_chains']
 
 # %% ../../nbs/api/data/chains.ipynb #517b7af4
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
 from itertools import count, cycle, islice
 
 import networkx as nx
@@ -131,7 +132,12 @@ def make_chains(
     )
 
 # %% ../../nbs/api/data/chains.ipynb #d3dd96f0
+@cache
+def _embedded() -> tuple[Example, ...]:
+    cells = [(world, hops) for world in ("known", "invented") for hops in range(1, MAX_HOPS + 1)]
+    return tuple(example for world, hops in cells for example in make_chains(world, hops, n=100))
+
+
 def load_chains() -> list[Example]:
     "The embedded chain set, with all its passages."
-    cells = [(world, hops) for world in ("known", "invented") for hops in range(1, MAX_HOPS + 1)]
-    return [example for world, hops in cells for example in make_chains(world, hops, n=100)]
+    return list(_embedded())
