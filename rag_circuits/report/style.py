@@ -35,16 +35,19 @@ def save_figure(figure: Figure, out: str | Path, name: str) -> list[Path]:
     "Write `<out>/figures/<name>.png` and `.pdf`, and return the two paths."
     unstamped = {"png": {"Software": None}, "pdf": {"CreationDate": None, "Creator": None, "Producer": None}}
     paths = [Path(out, "figures", f"{name}.{kind}") for kind in unstamped]
+    dpi, engine = figure.get_dpi(), figure.get_layout_engine()
     with figure_style():
-        # Laying a figure out costs more than drawing it, so do that once for both files.
-        figure.draw_without_rendering()
-        box, engine = figure.get_tightbbox().padded(0.1), figure.get_layout_engine()
-        figure.set_layout_engine("none")
         try:
+            # Laying a figure out costs more than drawing it, so do that once for both files.
+            figure.set_dpi(200)  # first, since the width of text depends on it
+            figure.draw_without_rendering()
+            box = figure.get_tightbbox().padded(0.1)
+            figure.set_layout_engine("none")
             for path, (kind, metadata) in zip(paths, unstamped.items(), strict=True):
                 with atomic_write(path) as draft:
                     figure.savefig(draft, format=kind, dpi=200, bbox_inches=box, metadata=metadata)
                 note("saved", path)
         finally:
+            figure.set_dpi(dpi)
             figure.set_layout_engine(engine)
     return paths
