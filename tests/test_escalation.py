@@ -66,6 +66,13 @@ def test_no_router_sees_the_group_or_the_outcome_that_it_is_scored_on(monkeypatc
     assert not set(FEATURES) & {*about(rc.Example("a", "Why?")), "f1", "correct", "recall", "gain"}
 
 
+def test_a_fixed_threshold_changes_the_decisions_and_not_the_scores():
+    rows = planted(1, n=60)
+    chosen, fixed = (out_of_fold(rows, ["x"], threshold=cut, folds=2) for cut in (None, 1.0))
+    assert fixed["score"].equals(chosen["score"])
+    assert chosen["escalate"].any() and not fixed["escalate"].any()
+
+
 def test_scores_are_macro_averages():
     rows = pd.DataFrame({"dataset": ["a"] * 30 + ["b"] * 10, "group": range(40), "f1": 0.2, "gain": 0.4})
     scores = routing_scores(rows, rows["dataset"] == "b")

@@ -57,6 +57,7 @@ def out_of_fold(
     features: Sequence[str],
     *,
     labels: int | None = None,  # train each fold's router on only so many questions
+    threshold: float | None = None,  # fixing it saves three fits in four, where only the scores matter
     folds: int = 5,
     seed: int = 0,
 ) -> pd.DataFrame:
@@ -64,7 +65,7 @@ def out_of_fold(
     found = pd.DataFrame({"score": np.nan, "escalate": False}, rows.index)
     for held in by_group(rows["group"], folds, seed):
         train = rows[~held].sample(frac=1, random_state=seed).iloc[:labels]
-        router = LearnedRouter.fit(train, features, seed=seed)
+        router = LearnedRouter.fit(train, features, threshold=threshold, seed=seed)
         found.loc[held, "score"] = scores = router.score(rows.loc[held, list(features)])
         found.loc[held, "escalate"] = scores > router.threshold
     return found

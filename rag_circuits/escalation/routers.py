@@ -77,6 +77,7 @@ class LearnedRouter:
         rows: pd.DataFrame,  # with the features, `group`, and `gain`: what escalation did to F1
         features: Sequence[str] = FEATURES,
         *,
+        threshold: float | None = None,  # by default, the one that gains most on inner folds
         seed: int = 0,
     ) -> Self:
         "Train on the rows that have a gain."
@@ -87,7 +88,9 @@ class LearnedRouter:
                 f"escalation helped {helped} of {len(gain)} questions; a router needs {_FEWEST} of each kind"
             )
         x = _matrix(rows, features)
-        return cls(tuple(features), _threshold(x, gain, rows["group"], seed), fit_trees(x, gain > 0, seed))
+        if threshold is None:
+            threshold = _threshold(x, gain, rows["group"], seed)
+        return cls(tuple(features), threshold, fit_trees(x, gain > 0, seed))
 
     def score(self, rows: pd.DataFrame) -> np.ndarray:
         "Each row's probability that escalation helps."

@@ -79,7 +79,8 @@ def router_gain(questions: pd.DataFrame, added: Sequence[str], seed: int = 0) ->
     "What these columns add to the router's F1, at a fixed rate of escalation."
     try:
         scores = [
-            out_of_fold(questions, names, seed=seed)["score"] for names in ([*FEATURES, *added], FEATURES)
+            out_of_fold(questions, names, threshold=0.5, seed=seed)["score"]
+            for names in ([*FEATURES, *added], FEATURES)
         ]
     except InputError as error:
         return Estimate(n=len(questions), reason=str(error))
