@@ -93,9 +93,20 @@ def second_paper() -> Iterator[Headline]:
     yield question, found, setting(rows, judge="token F1"), method
 
 
+def joint_study() -> Iterator[Headline]:
+    rows = load_answers("", "joint_sweep")
+    left = arm_contrast(rows, {("gold", 2): 1, ("gold", 0): -1}, "passage_share")
+    relevant = arm_contrast(rows, {("gold", 1): 1, ("irrelevant", 1): -1}, "fact_share")
+    found = f"two facts change the passages' share by {left:+.2f}; "
+    found += f"a true fact's share less an irrelevant one's is {relevant:+.3f}"
+    question = "[Injected facts take credit from the passages](nbs/paper/21_joint.ipynb)"
+    yield question, found, setting(rows, "`flow` on neurons", "no judge"), "ours; injection reconstructed"
+
+
 def main() -> int:
     table = [("Claim", "Our result, with its 95% interval", "Model; graph; judge", "Method"), ("---",) * 4]
-    lines = [f"| {' | '.join(row)} |" for row in [*table, *tool(), *first_paper(), *second_paper()]]
+    table += [*tool(), *first_paper(), *second_paper(), *joint_study()]
+    lines = [f"| {' | '.join(row)} |" for row in table]
     old = README.read_text(encoding="utf-8")
     new = "\n".join([old[: old.index(START)] + START, *lines, old[old.index(END) :]])
     if "--check" not in sys.argv:
