@@ -6,7 +6,7 @@ import pytest
 
 from rag_circuits.confabulation.power import simulate_sweeps
 from rag_circuits.study.results import save_results
-from rag_circuits.study.second_paper import second_paper_claims
+from rag_circuits.study.second_paper import models_table, second_paper_claims
 
 
 def answers(spike, any_line):
@@ -37,3 +37,12 @@ def test_a_spike_is_anchoring_only_beyond_the_irrelevant_facts(tmp_path, spike, 
     ] == holds
     assert verdicts["PHC rises with capability"] == "not testable at this scale"
     assert table["reconstructed"].all() and "chains" in table.attrs["absent"]
+
+
+def test_models_are_compared_on_the_questions_that_all_were_asked(tmp_path):
+    rows = answers(0, False)
+    save_results(rows, tmp_path, "injection_3hop", model="toy")
+    shared = rows[rows["id"].isin(rows["id"].unique()[:20])]
+    for model in ("toy", "other"):
+        save_results(shared.assign(model=model), tmp_path, f"capability_{model}", model=model)
+    assert models_table(tmp_path / "results")["model"].value_counts().to_dict() == {"toy": 20, "other": 20}

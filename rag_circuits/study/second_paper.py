@@ -87,8 +87,9 @@ def _phc(results: str) -> Iterator[Claim]:
 
 # %% ../../nbs/api/study/second_paper.ipynb #71ddd4d1
 def models_table(results: str) -> pd.DataFrame:
-    "Each model's vanilla answers to the questions of the injection experiment."
-    return by_question(load_answers(results, "injection_3hop", "capability_*"))
+    "Each model's vanilla answers to one set of questions; the injection's model alone if none were compared."
+    pattern = "capability_*" if has_results(results, "capability_*") else "injection_3hop"
+    return by_question(load_answers(results, pattern))
 
 
 def _capability(results: str) -> Iterator[Claim]:
