@@ -6,7 +6,7 @@ from scipy import stats
 from rag_circuits.core.errors import InputError
 from rag_circuits.stats import bootstrap as resampling
 from rag_circuits.stats.bootstrap import bootstrap
-from rag_circuits.stats.contrast import _basis, _rank_gap, auroc, contrast
+from rag_circuits.stats.contrast import _basis, _rank_gap, auroc, auroc_difference, contrast
 from rag_circuits.stats.estimate import Estimate
 from rag_circuits.stats.estimators import mean, paired_difference, proportion, spearman
 from rag_circuits.stats.multiplicity import holm
@@ -181,6 +181,7 @@ RAMP = np.arange(160.0)
         (lambda: mean([1, 2, 3]), "too few rows (3; 5 needed)"),
         (lambda: mean([0.1] * 9), "every resample gives 0.1"),
         (lambda: paired_difference(RAMP, RAMP), "every resample gives 0"),
+        (lambda: auroc_difference(range(28), [0] * 14 + [1] * 14, [0] * 14 + [1] * 14), "resample gives 0"),
         (lambda: proportion([None]), "too few rows (0; 1 needed) (1 missing)"),
         (lambda: spearman([], []), "too few rows (0; 5 needed)"),
         (lambda: spearman(RAMP, RAMP * 0), "one of the two columns is constant"),

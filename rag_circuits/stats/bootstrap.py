@@ -106,8 +106,9 @@ def _percentile_estimate(sample: _Sample, statistic: _Weighted, null: float | No
     if isinstance(resampled := _resample(sample, statistic, seed), Estimate):
         return resampled
     (value, draws), freedom = resampled, sample.n_groups - 1
-    if np.ptp(draws) <= 1e-12 * abs(value):
-        return sample.refusal(f"every resample gives {value:g}")
+    rounding = 1e-12 * max(abs(value), min(1, np.abs(sample.columns).max()))
+    if np.ptp(draws) <= rounding:
+        return sample.refusal(f"every resample gives {value if abs(value) > rounding else 0:g}")
     widening = sqrt(1 + 1 / freedom)
     tail = ndtr(widening * stdtrit(freedom, 0.025))
     low, high = np.quantile(draws, [tail, 1 - tail])

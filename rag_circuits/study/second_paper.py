@@ -34,7 +34,8 @@ def _claim(
     labels, about = rows.drop_duplicates("id")[label].dropna(), next(iter(rows.attrs.values()))
     fields: dict[str, Any] = {"null": 0, "direction": 1, "effect": None, "measure": "change in PHC"}
     fields["smaller_class"] = int(min(labels.sum(), len(labels) - labels.sum()))
-    setting = f"{about['model'].split('/')[-1]}, no graph, {about['judge']}"
+    models = dict.fromkeys(own["model"].split("/")[-1] for own in rows.attrs.values())
+    setting = f"{' and '.join(models)}, no graph, {about['judge']}"
     return Claim(
         topic=topic, claim=claim, paper=paper, raw=raw, setting=setting, reconstructed=True, **fields | more
     )
