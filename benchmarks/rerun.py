@@ -10,18 +10,16 @@ import sys
 from tempfile import TemporaryDirectory
 
 import harness
-import pandas as pd
 
 from rag_circuits.data.questions import load_questions
-from rag_circuits.metrics.structure import SIX
 from rag_circuits.models.loading import load_model
 from rag_circuits.models.prompts import Style
+from rag_circuits.report.agreement import run_agreement
 from rag_circuits.study.results import load_results
 from rag_circuits.study.survey import survey
 from rag_circuits.tracing.method import Method
 
 TOLERANCE = 0.05  # of a standard deviation
-MEASURES = [*(metric.name for metric in SIX), "passage_share", "question_share", "log_prob"]
 
 
 def main() -> int:
@@ -37,15 +35,10 @@ def main() -> int:
     if model.revision != about["revision"] or not {e.id for e in examples} <= set(stored["id"]):
         sys.exit("these weights or questions are not those of the committed rows")
     with TemporaryDirectory() as os.environ["RAG_CIRCUITS_CACHE"]:
-        again = survey(model, examples, Style(**about["style"]), Method(**about["method"])).set_index("id")
-    before = stored.set_index("id").loc[again.index]
-    same = again["answer_hash"] == before["answer_hash"]
-    gaps = (again[MEASURES] - before[MEASURES])[same].abs() / stored[MEASURES].std()
-    rows = pd.DataFrame({"measure": MEASURES, "median": gaps.median(), "largest": gaps.max()})
-    counts = {"questions": len(examples), "same_answers": int(same.sum()), "recorded_dtype": about["dtype"]}
-    counts["same_verdicts"] = int((again["correct"].astype(str) == before["correct"].astype(str)).sum())
-    harness.save(rows, args.out, "rerun", model, **counts, tolerance=TOLERANCE)
-    agrees = same.sum() == len(examples) and gaps.max().max() <= TOLERANCE
+        again = survey(model, examples, Style(**about["style"]), Method(**about["method"]))
+    counts, rows = run_agreement(again, stored)
+    harness.save(rows, args.out, "rerun", model, **counts, recorded_dtype=about["dtype"], tolerance=TOLERANCE)
+    agrees = counts["same_answers"] == len(examples) and rows["largest"].max() <= TOLERANCE
     return int(model.identity["dtype"] == about["dtype"] and not agrees)
 
 

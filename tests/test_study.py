@@ -11,11 +11,12 @@ from rag_circuits.core.errors import InputError, RagCircuitsError
 from rag_circuits.core.example import Example, Passage
 from rag_circuits.core.prompt import Region
 from rag_circuits.diagnosis.removal import removal_drops
+from rag_circuits.metrics.structure import SIX
 from rag_circuits.models.chat import Reply
 from rag_circuits.models.forward import record
 from rag_circuits.models.model_judge import Judge
 from rag_circuits.models.prompts import Style, build_prompt
-from rag_circuits.report.agreement import metric_agreement, share_agreement
+from rag_circuits.report.agreement import metric_agreement, run_agreement, share_agreement
 from rag_circuits.stats.estimate import Estimate
 from rag_circuits.stats.verdict import auroc_verdict
 from rag_circuits.study import cache
@@ -151,6 +152,19 @@ def test_agreement_is_high_for_a_noisy_copy_and_not_for_a_stranger():
     assert alike.low > 0.75 and unlike.low < 0.25 < unlike.high
     found = metric_agreement(pairs).set_index("metric").loc["MaxPR"]
     assert found["near"].low > 0.95 and found["stranger"].low < 0 < found["stranger"].high
+
+
+def test_two_runs_are_measured_only_where_their_responses_match():
+    names = [*(metric.name for metric in SIX), "passage_share", "question_share", "log_prob"]
+    stored = pd.DataFrame(dict.fromkeys(names, (0.0, 2, 0, 2, 1)))  # a standard deviation of 1
+    stored = stored.assign(dataset="d", id=range(5), group=range(5), answer_hash=list("abcde"))
+    stored["correct"] = pd.array([True, None, False, True, True], "boolean")
+    again = stored[:4].assign(answer_hash=list("abcx"), max_pr=[0.1, 2.2, 0.6, 99])
+    again.loc[3, "correct"] = False
+    counts, table = run_agreement(again[::-1], stored)
+    assert counts == {"questions": 4, "same_answers": 3, "same_verdicts": 3}
+    assert [*table.loc["max_pr", ["median", "largest"]]] == pytest.approx([0.2, 0.6])
+    assert table.drop("max_pr")["largest"].max() == 0
 
 
 @pytest.mark.parametrize(
