@@ -1441,6 +1441,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                           'rag_circuits/report/agreement.py'),
                                                'rag_circuits.report.agreement.metric_agreement': ( 'api/report/agreement.html#metric_agreement',
                                                                                                    'rag_circuits/report/agreement.py'),
+                                               'rag_circuits.report.agreement.run_agreement': ( 'api/report/agreement.html#run_agreement',
+                                                                                                'rag_circuits/report/agreement.py'),
                                                'rag_circuits.report.agreement.share_agreement': ( 'api/report/agreement.html#share_agreement',
                                                                                                   'rag_circuits/report/agreement.py')},
             'rag_circuits.report.card': { 'rag_circuits.report.card.Card': ('api/report/card.html#card', 'rag_circuits/report/card.py'),
