@@ -42,13 +42,22 @@ def public_names(source: str) -> list[str]:
     return [name for name in names if not name.startswith("_")]
 
 
+def fenced(language: str, text: str) -> str:
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    return f"{fence}{language}\n{text}\n{fence}"
+
+
 def definition(source: str, names: list[str]) -> dict:
     "Exported source, marked as such, with an anchor for each name."
-    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", source))])
     anchors = "".join(f'<span id="api-{name}"></span>' for name in names)
-    return text_cell(
-        f"::: {{.exported}}\n```{{=html}}\n{anchors}\n```\n\n{fence}python\n{source}\n{fence}\n:::"
-    )
+    return text_cell(f"::: {{.exported}}\n{fenced('{=html}', anchors)}\n\n{fenced('python', source)}\n:::")
+
+
+def static(output: dict) -> dict:
+    "HTML as a raw block. For an HTML output, Quarto would load jQuery and RequireJS from another site."
+    if "text/html" not in output.get("data", {}):
+        return output
+    return {**output, "data": {"text/markdown": [fenced("{=html}", "".join(output["data"]["text/html"]))]}}
 
 
 def page(notebook: dict, *, fold_code: bool) -> dict:
@@ -75,6 +84,7 @@ def page(notebook: dict, *, fold_code: bool) -> dict:
                 names += new
                 cells.append(definition(source, new))
                 continue
+            cell = {**cell, "outputs": [*map(static, cell["outputs"])]}
         cells.append({**cell, "source": source})
     if names and module:
         links = ", ".join(f"[`{name}`](#api-{name})" for name in names)

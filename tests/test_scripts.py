@@ -54,6 +54,13 @@ def script(name):
     return runpy.run_path(str(ROOT / "scripts" / name))
 
 
+def test_a_page_keeps_a_table_without_the_output_type_that_loads_scripts():
+    table = nbformat.v4.new_output("display_data", {"text/html": "<td>```</td>", "text/plain": "a table"})
+    notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell("rows", outputs=[table])])
+    [cell] = script("quarto_filter.py")["page"](notebook, fold_code=False)["cells"]
+    assert cell["outputs"][0]["data"] == {"text/markdown": ["````{=html}\n<td>```</td>\n````"]}
+
+
 def test_the_link_check_finds_missing_pages_and_anchors(tmp_path):
     links = ["b.html#here", "#", "https://example.org/x", "b.html#gone", "c.ipynb", "../outside.html"]
     (site := tmp_path / "site").mkdir()
