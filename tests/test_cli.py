@@ -288,6 +288,14 @@ def test_trained_transcoders_serve_the_papers_recipe(train, explain, tiny_chat, 
     assert why.passages[0].share == pytest.approx(line["passages"][0]["share"], abs=1e-4)
 
 
+def test_training_says_when_explain_would_refuse_the_set(train, explain, monkeypatch):
+    monkeypatch.setattr("rag_circuits.cli.train._HELD_OUT", 1)
+    status, out, (*_, message) = train("--dataset", "chains", "--recipe", "released", "--tokens", 200)
+    assert status == 1 and "more tokens" in message and "variance explained" in out and "give that" not in out
+    status, _, [message] = explain(write_log(GOOD), "--transcoders", "set")
+    assert status == 1 and "do not reconstruct" in message
+
+
 def test_training_on_a_log_holds_questions_out_and_names_bad_records(train, monkeypatch):
     from rag_circuits.tracing import training, transcoder_fit
 

@@ -13,7 +13,7 @@ from itertools import islice
 from typing import TYPE_CHECKING
 
 from .console import complain, load_quietly, progress_on_stdout, require_writable
-from ..core.errors import InputError, require_choice
+from ..core.errors import InputError, ModelError, require_choice
 from ..core.example import Example
 from ..core.prompt import Prompt
 from ..data.benchmarks import BENCHMARKS
@@ -98,6 +98,7 @@ def train(args: Namespace) -> int:
         _hold_out(examples)  # refuses too short a log before the model is loaded
     model = load_quietly(args.model, device=args.device, dtype=args.dtype)
     from rag_circuits.tracing.training import train_transcoders
+    from rag_circuits.tracing.transcoder_files import load_transcoders
     from rag_circuits.tracing.transcoder_fit import evaluate_transcoders
 
     examples = _usable(model, examples, args.log)
@@ -105,5 +106,14 @@ def train(args: Namespace) -> int:
         seen, held = _prompts(model, args, examples)
         transcoders = train_transcoders(model, seen, args.out, recipe=args.recipe, tokens=args.tokens)
         found = evaluate_transcoders(model, transcoders, held)
-    print(f"{_describe(found)}\nThe transcoders are in {args.out}; give that to `explain --transcoders`.")
+    print(_describe(found))
+    try:
+        load_transcoders(args.out, model)
+    except ModelError:
+        complain(
+            f"the transcoders in {args.out} fit other text too poorly for `explain` to accept them; "
+            "train on more tokens, or on a more varied log"
+        )
+        return 1
+    print(f"The transcoders are in {args.out}; give that to `explain --transcoders`.")
     return 1 if len(examples) < len(records) else 0
