@@ -4,10 +4,12 @@ from types import SimpleNamespace
 
 import huggingface_hub
 import pytest
+import torch
 from huggingface_hub.errors import GatedRepoError
+from transformers import LlamaConfig
 
 from rag_circuits.cli.main import main
-from rag_circuits.study.costs import passes_of
+from rag_circuits.study.costs import memory_of, passes_of
 from rag_circuits.study.needs import needs_of, problems
 from rag_circuits.study.profiles import plan
 
@@ -40,6 +42,17 @@ def test_needs_follow_the_settings(gated, tmp_path, monkeypatch):
     monkeypatch.setenv("RAG_CIRCUITS_DATA", str(tmp_path))
     assert any("holds no musique file" in problem for problem in problems(needs))
     assert not list(problems(needs_of(plan("paper", only=["paper"]))))
+
+
+def test_the_memory_for_training_transcoders_counts_the_buffer_of_activations():
+    config = LlamaConfig(hidden_size=512, intermediate_size=1024, num_hidden_layers=30)
+    few, many = (
+        memory_of(step, config, torch.float32, "cpu")
+        for name in ("smoke", "cpu")
+        for step in plan(name, only=["transcoders"])
+        if step.stage == "experiments"
+    )
+    assert many - few > 3e9
 
 
 def test_every_experiment_has_a_cost_that_grows_with_the_profile():

@@ -51,7 +51,7 @@ def _estimate(steps: Sequence[Step], needs: Needs) -> None:
             f"{step.label:26} {_duration(seconds) if models else 'no local model':>14} {memory / 1e9:6.1f} GB"
         )
     print(f"Time:     about {_duration(total)} in one process on this {device.type}, from an empty cache")
-    print(f"Memory:   about {max(most, BASE_BYTES) / 1e9:.1f} GB at most")
+    print(f"Memory:   about {max(most, BASE_BYTES) / 1e9:.1f} GB for the largest")
     for name in [*needs.models, *needs.encoders]:
         if (size := download_bytes(name)) is None and shapes.get(name):
             size = round(weight_count(shapes[name]) * 2)

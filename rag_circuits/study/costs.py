@@ -18,6 +18,7 @@ from ..models.generation import _batch_bytes
 from .needs import settings_of
 from .profiles import Step
 from ..tracing.memory import flow_memory
+from ..tracing.training import _buffer_tokens
 from ..tracing.training_recipes import RECIPES
 
 # %% ../../nbs/api/study/costs.ipynb #68da4123
@@ -68,7 +69,8 @@ PASSES: dict[str, Callable[[_Settings], float]] = {
     ),
     "transcoders": lambda s: 3 * s["tokens"],
     "agreement": lambda s: (
-        2 * s["questions"] * (_traced(s, s["passages"]) + _traced({**s, "graph": "direct"}, s["passages"]))
+        (s["questions"] + min(s["crossed"], s["questions"]))
+        * (_traced(s, s["passages"]) + _traced({**s, "graph": "direct"}, s["passages"]))
     ),
     "distractors": lambda s: (
         s["questions"] * (_read(s, s["passages"]) + _REASONING + 2 * _traced(s, s["passages"]))
@@ -124,7 +126,11 @@ def memory_of(step: Step, config: Any, dtype: torch.dtype, device: str) -> float
     "The bytes that a notebook needs with this model."
     own, text = settings_of(step), config.get_text_config()
     parts = flow_memory(config, 2 * prompt_tokens(own, 5), dtype=dtype, device=device)
-    coded = own.get("basis") == "transcoders" or "training_data" in own
-    coders = 4 * 4 * 2 * 2 * text.hidden_size**2 * text.num_hidden_layers * coded
     batch = min(_batch_bytes(device), 4 * own.get("questions", 0) * parts["tape"])
-    return float(sum(parts.values()) + batch + coders)
+    if own.get("basis") != "transcoders" and "training_data" not in own:
+        return float(sum(parts.values()) + batch)
+    layers, width = text.num_hidden_layers, text.hidden_size
+    recipe = RECIPES[own.get("recipe", "default")]
+    coders = 4 * 4 * 2 * recipe.expansion * width**2 * layers
+    tokens = min(own.get("tokens", recipe.tokens), _buffer_tokens(layers, width))
+    return float(sum(parts.values()) + coders + max(batch, 2 * layers * width * tokens * dtype.itemsize))

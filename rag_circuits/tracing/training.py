@@ -95,11 +95,15 @@ _BUFFER_TOKENS, _BUFFER_NUMBERS = 32_768, 1_200_000_000  # the buffer stays with
 _SAMPLE = 8192  # tokens that set the starting weights
 
 
+def _buffer_tokens(layers: int, width: int) -> int:
+    return min(_BUFFER_TOKENS, _BUFFER_NUMBERS // (2 * layers * width))
+
+
 def _train(
     network: Network, plan: TokenPlan, out: Path, recipe: Recipe, settings: Mapping[str, Any]
 ) -> list[Learner]:
     learners, done = _resume(out, network, recipe, settings)
-    room = min(_BUFFER_TOKENS, _BUFFER_NUMBERS // (2 * len(network.blocks) * len(network.norm.gain)))
+    room = _buffer_tokens(len(network.blocks), len(network.norm.gain))
     size, steps = max(room // recipe.batch, 1) * recipe.batch, -(-recipe.tokens // recipe.batch)
     random, due = torch.Generator().manual_seed(settings["seed"]), 0.0
     with progress("training transcoders", steps, done=done // recipe.batch) as advance:
