@@ -1,5 +1,6 @@
 import json
 import sys
+import threading
 
 import nbformat
 import pytest
@@ -8,7 +9,7 @@ from nbclient import NotebookClient
 from nbformat.v4 import new_code_cell, new_notebook
 
 from rag_circuits.core.errors import InputError, RagCircuitsError
-from rag_circuits.study import profiles
+from rag_circuits.study import lanes, profiles
 from rag_circuits.study.kernel import open_kernel
 from rag_circuits.study.profiles import plan
 from rag_circuits.study.runner import reproduce
@@ -218,7 +219,8 @@ save_table(load_results(f"{out}/results", "NAME"), out, "NAME")
 """
 
 
-def test_the_manifest_ties_each_table_to_its_rows_and_outlasts_a_partial_run(project):
+def test_the_manifest_ties_each_table_to_its_rows_and_outlasts_a_partial_run(project, monkeypatch):
+    monkeypatch.setattr(lanes, "_cores", lambda: 1)
     for name in ("one", "two"):
         notebook(project / f"nbs/paper/{name}.ipynb", 'out = ""\nresults = ""', DRAWING.replace("NAME", name))
     out = reproduce("smoke", only=["one", "two"])
@@ -228,6 +230,42 @@ def test_the_manifest_ties_each_table_to_its_rows_and_outlasts_a_partial_run(pro
     assert before["rows"]["results/one.parquet"]["provenance"] == {"revision": "r", "dtype": "float32"}
     reproduce("smoke", only=["two"])
     assert json.loads((out / "manifest.json").read_text()) == before and not list(out.glob(".*"))
+
+
+MEETING = """
+import time
+from pathlib import Path
+Path("NAME.here").touch()
+deadline = time.monotonic() + 120
+while len(list(Path().glob("*.here"))) < 2:
+    assert time.monotonic() < deadline, "the other page never ran beside this one"
+    time.sleep(0.05)
+"""
+
+
+def test_pages_run_side_by_side_and_keep_their_own_rows(project, monkeypatch):
+    monkeypatch.setattr(lanes, "_cores", lambda: 2)
+    for name in ("one", "two"):
+        body = (DRAWING + MEETING).replace("NAME", name)
+        notebook(project / f"nbs/paper/{name}.ipynb", 'out = ""\nresults = ""', body)
+    outputs = json.loads((reproduce("smoke", only=["one", "two"]) / "manifest.json").read_text())["outputs"]
+    assert {name: outputs[f"tables/{name}.csv"]["rows"] for name in ("one", "two")} == {
+        "one": ["results/one.parquet"],
+        "two": ["results/two.parquet"],
+    }
+
+
+def test_a_failure_in_another_lane_is_raised(monkeypatch):
+    monkeypatch.setattr(lanes, "_cores", lambda: 2)
+    both = threading.Barrier(2, timeout=60)
+
+    def work(kernel, item):
+        both.wait()
+        if kernel is not first:
+            raise RagCircuitsError("from the other lane")
+
+    with open_kernel() as first, pytest.raises(RagCircuitsError, match="other lane"):
+        lanes.in_lanes(first, [1, 2], work)
 
 
 def test_an_open_notebook_shows_the_bar_in_its_cell_and_keeps_none_of_it(monkeypatch):

@@ -55,22 +55,28 @@ __import__("gc").collect()
 __import__("gc").freeze()  # what is left is the libraries', and would take a second to search each time"""
 
 
-def _empty(kernel: AsyncKernelManager) -> None:
-    notebook = new_notebook(cells=[new_code_cell(RESET)])
+def _empty(kernel: AsyncKernelManager, environment: Mapping[str, str]) -> None:
+    code = f'{RESET}\n__import__("os").environ.update({dict(environment)!a})'
+    notebook = new_notebook(cells=[new_code_cell(code)])
     (client := NotebookClient(notebook, km=kernel)).execute()
     if client.kc is not None:
         client.kc.stop_channels()
 
 
 def execute(
-    kernel: AsyncKernelManager, label: str, source: Path, copy: Path, parameters: Mapping[str, Any]
+    kernel: AsyncKernelManager,
+    label: str,
+    source: Path,
+    copy: Path,
+    parameters: Mapping[str, Any],
+    environment: Mapping[str, str] | None = None,  # variables to set in the kernel first
 ) -> None:
     "Run a notebook through papermill, and save it as it ran."
     # papermill treats paths as format strings.
     paths = [str(path).replace("{", "{{").replace("}", "}}") for path in (source, copy)]
     options = {"kernel_name": "python3", "language": "python", "progress_bar": False}
     try:
-        _empty(kernel)
+        _empty(kernel, environment or {})
         papermill.execute_notebook(*paths, parameters=dict(parameters), km=kernel, **options)
     except papermill.PapermillExecutionError as error:
         cause = " ".join(f"{error.ename}: {error.evalue}".split()).removesuffix(":")

@@ -9,16 +9,20 @@ __all__ = ['reproduce']
 import os
 import time
 from collections.abc import Mapping, Sequence
+from itertools import count
 from pathlib import Path
+from tempfile import TemporaryDirectory
+from threading import Lock
 from typing import Any
-from unittest.mock import patch
 
+from jupyter_client.manager import AsyncKernelManager
 from tqdm import tqdm
 
 from ..core.errors import InputError
 from ..runs.executors import Executor
 from ..runs.ledger import LEDGER, take_notes
 from .kernel import execute, open_kernel
+from .lanes import in_lanes
 from .manifest import read_manifest, update_manifest
 from .profiles import Step, plan
 
@@ -71,20 +75,28 @@ def reproduce(
         steps = [step for step in steps if step.stage != "paper" and "questions" in step.defaults]
         folder /= f"shard-{executor.shard}-of-{executor.shards}"
     _prepare(steps, folder)
-    start, sources, ledger = time.monotonic(), [], folder / f".ledger-{os.getpid()}"
-    with patch.dict(os.environ, executor.environment | {LEDGER: str(ledger)}), open_kernel() as kernel:
-        for number, step in enumerate(steps, 1):
-            values, note = {**step.parameters, "out": str(folder)}, ""
-            if step.stage == "paper":
-                values["results"], source = _rows(step, folder)
-                sources.append(source)
-                note = f", from {source}"
-            print(f"[{number}/{len(steps)}] {step.label}{note}", flush=True)
-            try:
-                execute(kernel, step.label, step.path, folder / "notebooks" / f"{step.label}.ipynb", values)
-            finally:
+    start, sources, numbers, lock = time.monotonic(), [], count(1), Lock()
+
+    def run(kernel: AsyncKernelManager, step: Step) -> None:
+        values, note = {**step.parameters, "out": str(folder)}, ""
+        if step.stage == "paper":
+            values["results"], source = _rows(step, folder)
+            sources.append(source)
+            note = f", from {source}"
+        with lock:
+            print(f"[{(number := next(numbers))}/{len(steps)}] {step.label}{note}", flush=True)
+        ledger, copy = Path(ledgers, str(number)), folder / "notebooks" / f"{step.label}.ipynb"
+        try:
+            execute(kernel, step.label, step.path, copy, values, executor.environment | {LEDGER: str(ledger)})
+        finally:
+            with lock:
                 update_manifest(folder, step, take_notes(ledger))
-                take_notes(ledger)  # what the manifest itself read
+
+    with TemporaryDirectory() as ledgers, open_kernel() as kernel:
+        for step in steps:
+            if step.stage != "paper":
+                run(kernel, step)
+        in_lanes(kernel, [step for step in steps if step.stage == "paper"], run)
     print(f"Profile {profile} finished in {tqdm.format_interval(time.monotonic() - start)}.")
     if sources:
         print(f"The paper was drawn from {' and '.join(dict.fromkeys(sources))}.")
