@@ -18,16 +18,16 @@ from sklearn.preprocessing import StandardScaler
 
 from rag_circuits.core.example import Example
 from rag_circuits.core.prompt import Region
-from rag_circuits.diagnosis.removal import Remover
+from rag_circuits.diagnosis.verify import Remover
 from rag_circuits.models.forward import record_prompt
 from rag_circuits.models.generation import Response
 from rag_circuits.models.loading import Model
 from rag_circuits.models.prompts import Style
-from rag_circuits.report.words import passage_sentences
 from rag_circuits.study.blame import REMOVED
 from rag_circuits.study.measure import measure
 from rag_circuits.tracing.method import Method
 from rag_circuits.tracing.trace import trace
+from rag_circuits.viewer.words import passage_sentences
 
 
 def context_cite(remover: Remover, sentences: list[list[int]], tokens: int, ablations: int) -> np.ndarray:

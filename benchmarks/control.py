@@ -11,13 +11,12 @@ import harness
 import pandas as pd
 import torch
 
-from rag_circuits.core.control import Control
-from rag_circuits.core.prompt import Prompt
+from rag_circuits.core.prompt import Control, Prompt
+from rag_circuits.models.control import attention_control
 from rag_circuits.models.forward import Tape, step
+from rag_circuits.models.generation import prefill
 from rag_circuits.models.loading import Model, load_model
-from rag_circuits.models.prefill import prefill
 from rag_circuits.models.prompts import build_prompt
-from rag_circuits.steering.hooks import attention_control
 
 
 def hugging_face(model: Model, prompts: list[Prompt], new: int, control: Control | None) -> None:

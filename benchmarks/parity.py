@@ -25,12 +25,11 @@ from rag_circuits.core.graph import Graph, NodeKind
 from rag_circuits.models.forward import Tape, record
 from rag_circuits.models.loading import load_model
 from rag_circuits.tracing.backward import backward
-from rag_circuits.tracing.bases import Basis, Units
+from rag_circuits.tracing.bases import Basis, Units, transcoder_basis
 from rag_circuits.tracing.direct import DirectGraph
 from rag_circuits.tracing.feature import feature_graph
 from rag_circuits.tracing.targets import make_target
-from rag_circuits.tracing.transcoder_basis import transcoder_basis
-from rag_circuits.tracing.transcoder_files import load_transcoders
+from rag_circuits.transcoders.files import load_transcoders
 
 TOLERANCE = 1e-4
 

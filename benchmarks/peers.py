@@ -24,16 +24,16 @@ from rag_circuits.core.graph import Graph, NodeKind
 from rag_circuits.models.forward import record
 from rag_circuits.models.loading import Model, load_model
 from rag_circuits.models.prompts import build_prompt
-from rag_circuits.study.transcoders import ensure_transcoders
+from rag_circuits.study.survey import ensure_transcoders
 from rag_circuits.tracing.backward import backward
+from rag_circuits.tracing.bases import transcoder_basis
 from rag_circuits.tracing.direct import DirectGraph
 from rag_circuits.tracing.feature import feature_graph_by_influence
 from rag_circuits.tracing.method import Method
 from rag_circuits.tracing.targets import next_target
 from rag_circuits.tracing.trace import trace
-from rag_circuits.tracing.transcoder_basis import transcoder_basis
-from rag_circuits.tracing.transcoder_files import load_transcoders
-from rag_circuits.tracing.transcoders import TranscoderSet
+from rag_circuits.transcoders.files import load_transcoders
+from rag_circuits.transcoders.sets import TranscoderSet
 
 STEP = 256  # both sides choose this many features in each round
 

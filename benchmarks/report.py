@@ -17,7 +17,7 @@ from playwright.sync_api import sync_playwright
 
 import rag_circuits as rc
 from rag_circuits.data.chains import make_chains
-from rag_circuits.report import page
+from rag_circuits.viewer import page
 
 
 def write(path: Path, model, size: int, passages: int, sentences: int) -> None:

@@ -14,15 +14,15 @@ import typing as _typing
 __version__ = "0.1.0"
 
 _HOMES = {
-    "Control": "rag_circuits.core.control",
+    "Control": "rag_circuits.core.prompt",
     "Endpoint": "rag_circuits.models.endpoint",
     "Example": "rag_circuits.core.example",
-    "Explanation": "rag_circuits.api.explanation",
+    "Explanation": "rag_circuits.explainer.explanation",
     "Method": "rag_circuits.tracing.method",
     "Passage": "rag_circuits.core.example",
     "Pipeline": "rag_circuits.escalation.pipeline",
-    "explain": "rag_circuits.api.explanation",
-    "explain_log": "rag_circuits.api.logs",
+    "explain": "rag_circuits.explainer.explanation",
+    "explain_log": "rag_circuits.explainer.logs",
     "load_model": "rag_circuits.models.loading",
 }
 _all_ = [
@@ -40,13 +40,13 @@ _all_ = [
 
 # %% ../nbs/api/package.ipynb #30e311a4
 if _typing.TYPE_CHECKING:
-    from rag_circuits.api.explanation import Explanation as Explanation
-    from rag_circuits.api.explanation import explain as explain
-    from rag_circuits.api.logs import explain_log as explain_log
-    from rag_circuits.core.control import Control as Control
     from rag_circuits.core.example import Example as Example
     from rag_circuits.core.example import Passage as Passage
+    from rag_circuits.core.prompt import Control as Control
     from rag_circuits.escalation.pipeline import Pipeline as Pipeline
+    from rag_circuits.explainer.explanation import Explanation as Explanation
+    from rag_circuits.explainer.explanation import explain as explain
+    from rag_circuits.explainer.logs import explain_log as explain_log
     from rag_circuits.models.endpoint import Endpoint as Endpoint
     from rag_circuits.models.loading import load_model as load_model
     from rag_circuits.tracing.method import Method as Method

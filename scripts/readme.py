@@ -6,17 +6,14 @@ from pathlib import Path
 
 import pandas as pd
 
-from rag_circuits.report.confabulation import SPIKE, arm_contrast
-from rag_circuits.report.control import control_table
-from rag_circuits.report.detection import detector_table
-from rag_circuits.report.diagnosis import repair_table
-from rag_circuits.report.escalation import lead, scores_of
+from rag_circuits.report.confabulation import SPIKE, arm_contrast, lead, scores_of
+from rag_circuits.report.detection import detector_table, repair_table
+from rag_circuits.report.routing import control_table
 from rag_circuits.report.structure import mean_auroc
 from rag_circuits.stats.contrast import auroc
-from rag_circuits.study.answer_tables import by_question, load_answers
 from rag_circuits.study.blame import blame_table, sentence_table
-from rag_circuits.study.results import load_results
-from rag_circuits.study.routers import decided
+from rag_circuits.study.escalation import decided
+from rag_circuits.study.results import by_question, load_answers, load_results
 
 README = Path(__file__).parents[1] / "README.md"
 START, END = "<!-- results: written by scripts/readme.py -->", "<!-- end of results -->"

@@ -14,7 +14,7 @@ from jupyter_client import KernelManager
 from nbclient import NotebookClient
 from nbclient.exceptions import CellExecutionError
 
-from rag_circuits.study.kernel import RESET
+from rag_circuits.study.runner import RESET
 
 
 def run(path: Path, kernel: KernelManager, store: bool) -> bool:

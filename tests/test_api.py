@@ -7,19 +7,18 @@ import numpy as np
 import pytest
 
 import rag_circuits as rc
-from rag_circuits.api import batch, explanation
 from rag_circuits.core.errors import InputError, ModelError
 from rag_circuits.core.example import Turn
 from rag_circuits.core.graph import Graph
 from rag_circuits.core.prompt import Region
-from rag_circuits.diagnosis.examine import Readings
-from rag_circuits.diagnosis.readings import read_features
-from rag_circuits.diagnosis.risk import setting_of
+from rag_circuits.detection.features import read_features
+from rag_circuits.detection.risk import setting_of
+from rag_circuits.diagnosis.causes import Readings
+from rag_circuits.explainer import batch, cache, explanation
 from rag_circuits.models.forward import Tape
 from rag_circuits.models.generation import Response
 from rag_circuits.models.prompts import Style
 from rag_circuits.runs.map import Failure
-from rag_circuits.study import cache
 from rag_circuits.tracing.trace import trace
 
 QUESTION = "Which river flows through Tarnwick?"

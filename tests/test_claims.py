@@ -7,9 +7,8 @@ from sklearn.metrics import roc_auc_score
 from statsmodels.stats.contingency_tables import mcnemar
 
 from rag_circuits.core.errors import InputError
-from rag_circuits.detection.planted import planted_rows
+from rag_circuits.detection.validation import planted_rows
 from rag_circuits.metrics.structure import SIX
-from rag_circuits.report.control import control_table
 from rag_circuits.report.detection import (
     accuracy_lead,
     auroc_lead,
@@ -17,10 +16,10 @@ from rag_circuits.report.detection import (
     detector_table,
     reliability,
 )
+from rag_circuits.report.routing import control_table
 from rag_circuits.report.structure import mean_auroc
+from rag_circuits.stats.bootstrap import Estimate, average, mean
 from rag_circuits.stats.contrast import auroc_difference
-from rag_circuits.stats.estimate import Estimate
-from rag_circuits.stats.estimators import average, mean
 from rag_circuits.stats.verdict import verdict
 from rag_circuits.study.extras import resolve, with_metrics
 from rag_circuits.study.first_paper import first_paper_claims

@@ -15,10 +15,10 @@ import networkx as nx
 import pytest
 
 import rag_circuits as rc
-from rag_circuits.api import batch
 from rag_circuits.cli.main import main
 from rag_circuits.core.findings import CAUSES
 from rag_circuits.core.graph_files import load_graph
+from rag_circuits.explainer import batch
 
 PLAIN = Path(__file__).parent / "data/logs/plain.jsonl"
 GOOD = {"question": "Which river?", "passages": ["It is on the Dessel."], "answer": "Dessel"}
@@ -105,7 +105,7 @@ def test_undefined_metrics_are_null(explain, monkeypatch):
 
 
 def test_an_interrupted_run_goes_on_from_where_it_was(explain, monkeypatch):
-    from rag_circuits.api import explanation
+    from rag_circuits.explainer import explanation
 
     trace, calls = explanation.trace, []
 
@@ -297,7 +297,8 @@ def test_training_says_when_explain_would_refuse_the_set(train, explain, monkeyp
 
 
 def test_training_on_a_log_holds_questions_out_and_names_bad_records(train, monkeypatch):
-    from rag_circuits.tracing import training, transcoder_fit
+    from rag_circuits.transcoders import fit as transcoder_fit
+    from rag_circuits.transcoders import training
 
     asked = {}
 

@@ -9,20 +9,30 @@ from fake_chat import RuleChat
 from sklearn.metrics import roc_auc_score
 
 from rag_circuits.confabulation.calibration import calibration_error, corrected
-from rag_circuits.confabulation.injection import control_facts, injection_arms, stated
-from rag_circuits.confabulation.law import LAW, NO_PEAK, RULES, find_peaks
-from rag_circuits.confabulation.lexical import lexical_confidence, lexical_parts
-from rag_circuits.confabulation.phc import oracle_label, phc
-from rag_circuits.confabulation.power import questions_needed, simulate_sweeps
-from rag_circuits.confabulation.signals import measure_signals, read_rating, self_consistency
+from rag_circuits.confabulation.confidence import (
+    lexical_confidence,
+    lexical_parts,
+    measure_signals,
+    read_rating,
+    self_consistency,
+)
+from rag_circuits.confabulation.injection import (
+    LAW,
+    NO_PEAK,
+    RULES,
+    control_facts,
+    find_peaks,
+    injection_arms,
+    stated,
+)
+from rag_circuits.confabulation.phc import oracle_label, phc, questions_needed, simulate_sweeps
 from rag_circuits.core.example import Passage
 from rag_circuits.data.chains import make_chains
-from rag_circuits.models.answering import Answer, Query
-from rag_circuits.models.chat import Reply
-from rag_circuits.models.token_f1 import token_f1
+from rag_circuits.models.chat import Answer, Query, Reply
+from rag_circuits.models.grading import token_f1
 from rag_circuits.stats import bootstrap
-from rag_circuits.stats.curve import combination, unpaired_difference
-from rag_circuits.stats.estimate import Estimate
+from rag_circuits.stats.bootstrap import Estimate
+from rag_circuits.stats.contrast import combination, unpaired_difference
 
 
 @pytest.fixture

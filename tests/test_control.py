@@ -12,18 +12,16 @@ from tiny_models import FAMILIES, assert_close, dense, pair, random_ids
 from transformers import StaticCache
 
 import rag_circuits as rc
-from rag_circuits.core.control import Control
 from rag_circuits.core.errors import InputError, ModelError
 from rag_circuits.core.example import Example, Passage
 from rag_circuits.core.graph_files import load_graph, save_graph
-from rag_circuits.core.prompt import Prompt, Region
-from rag_circuits.diagnosis.removal import removal_drops
+from rag_circuits.core.prompt import Control, Prompt, Region
+from rag_circuits.diagnosis.verify import removal_drops
 from rag_circuits.models.attention import attend
+from rag_circuits.models.control import attention_control, layer_rules
 from rag_circuits.models.forward import Tape, feed, record_prompt, step
 from rag_circuits.models.generation import generate
 from rag_circuits.models.prompts import Style, build_prompt
-from rag_circuits.models.rescaling import layer_rules
-from rag_circuits.steering.hooks import attention_control
 from rag_circuits.tracing.interventions import intervene
 from rag_circuits.tracing.method import Method
 from rag_circuits.tracing.trace import trace

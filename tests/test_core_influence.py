@@ -6,7 +6,7 @@ from scipy import sparse
 
 from rag_circuits.core.errors import InputError
 from rag_circuits.core.graph import Graph, NodeKind, make_edges, make_nodes
-from rag_circuits.core.influence import influence, prune_by_influence
+from rag_circuits.core.pruning import influence, prune_by_influence
 
 KINDS = np.repeat([NodeKind.EMBEDDING, NodeKind.ERROR, NodeKind.UNIT, NodeKind.LOGIT], [4, 4, 30, 2])
 WEIGHTS = np.r_[np.zeros(38), 0.7, 0.2]

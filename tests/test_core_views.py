@@ -5,7 +5,7 @@ import pytest
 
 from rag_circuits.core.errors import InputError
 from rag_circuits.core.graph import Graph, NodeKind, make_edges, make_nodes
-from rag_circuits.core.views import merge
+from rag_circuits.core.pruning import merge
 
 NODES = np.concatenate(
     [

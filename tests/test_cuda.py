@@ -16,17 +16,15 @@ from tiny_models import (
 
 import rag_circuits as rc
 from rag_circuits.core.example import Example, Passage
-from rag_circuits.models.answering import Query
-from rag_circuits.models.chat import Request
+from rag_circuits.models.chat import LocalChat, Query, Request
 from rag_circuits.models.loading import load_model
-from rag_circuits.models.local_chat import LocalChat
 from rag_circuits.models.prompts import Style
 from rag_circuits.study.blame import measure_blame
 from rag_circuits.tracing.interventions import intervene
 from rag_circuits.tracing.method import Method
 from rag_circuits.tracing.trace import trace
-from rag_circuits.tracing.training import train_transcoders
-from rag_circuits.tracing.transcoder_fit import evaluate_transcoders
+from rag_circuits.transcoders.fit import evaluate_transcoders
+from rag_circuits.transcoders.training import train_transcoders
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 PROMPT = answered(random_ids(LONG))

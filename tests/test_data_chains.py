@@ -5,11 +5,10 @@ from itertools import pairwise
 import pytest
 
 from rag_circuits.core.errors import InputError
-from rag_circuits.data import facts
+from rag_circuits.core.text import normalise
+from rag_circuits.data import chains as facts
 from rag_circuits.data.chains import load_chains, make_chains
-from rag_circuits.data.contexts import with_context
-from rag_circuits.data.keys import normalise
-from rag_circuits.data.splits import take_split
+from rag_circuits.data.questions import take_split, with_context
 
 
 @pytest.fixture(scope="module")

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 from rag_circuits.core.errors import InputError
 from rag_circuits.core.example import Example, Passage, Turn
-from rag_circuits.data.examples import as_passages, as_record
-from rag_circuits.data.logs import BadRecord, read_log
+from rag_circuits.logs.fields import as_passages, as_record
+from rag_circuits.logs.read import BadRecord, read_log
 
 PLAIN = Path(__file__).parent / "data" / "logs" / "plain.jsonl"
 TEXT = PLAIN.read_text(encoding="utf-8")

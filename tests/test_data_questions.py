@@ -9,9 +9,7 @@ import pytest
 from rag_circuits.core.errors import InputError
 from rag_circuits.core.example import Example, Hop, Passage
 from rag_circuits.data.benchmarks import BENCHMARKS
-from rag_circuits.data.contexts import PassagePool, with_context
-from rag_circuits.data.questions import load_questions
-from rag_circuits.data.splits import take_split, with_groups
+from rag_circuits.data.questions import PassagePool, load_questions, take_split, with_context, with_groups
 
 real = pytest.mark.skipif(not os.environ.get("RAG_CIRCUITS_DATA"), reason="needs RAG_CIRCUITS_DATA")
 

@@ -16,16 +16,19 @@ from sklearn.metrics import roc_auc_score
 
 from rag_circuits.core.errors import InputError, RagCircuitsError
 from rag_circuits.core.example import Example, Passage
-from rag_circuits.core.graph_rows import row_graph
+from rag_circuits.core.graph_files import row_graph
 from rag_circuits.core.prompt import Region
 from rag_circuits.detection.catalogue import BASELINES, fit_detector
-from rag_circuits.detection.graph_inputs import import_dgl, to_dgl
-from rag_circuits.detection.graph_network import Design
-from rag_circuits.detection.graph_transformer import GraphTransformer, fit_graph_transformer
+from rag_circuits.detection.graph_transformer import (
+    Design,
+    GraphTransformer,
+    fit_graph_transformer,
+    import_dgl,
+    to_dgl,
+)
 from rag_circuits.detection.linear import LinearDetector, fit_linear
-from rag_circuits.detection.planted import planted_rows
 from rag_circuits.detection.signals import forward_signals
-from rag_circuits.detection.validation import balanced_halves, cross_validate, transfer
+from rag_circuits.detection.validation import balanced_halves, cross_validate, planted_rows, transfer
 from rag_circuits.metrics.structure import SIX
 from rag_circuits.models.forward import record_prompt
 from rag_circuits.models.prompts import Style, build_prompt

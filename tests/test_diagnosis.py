@@ -10,16 +10,13 @@ from rag_circuits.core.example import Example, Hop, OwnPrompt, Passage
 from rag_circuits.core.findings import CAUSES
 from rag_circuits.core.prompt import Region
 from rag_circuits.diagnosis.causes import Case, find_cause
-from rag_circuits.diagnosis.citations import check_citations, cited
-from rag_circuits.diagnosis.edits import with_passages
-from rag_circuits.diagnosis.evidence import holds, is_refusal, overlapping
-from rag_circuits.diagnosis.removal import Remover
-from rag_circuits.diagnosis.verify import verify_blame
+from rag_circuits.diagnosis.evidence import check_citations, cited, holds, is_refusal, overlapping
+from rag_circuits.diagnosis.verify import Remover, verify_blame, with_passages
 from rag_circuits.models.forward import log_probs
-from rag_circuits.models.judge import is_correct
+from rag_circuits.models.grading import is_correct
 from rag_circuits.models.prompts import build_prompt
-from rag_circuits.report.overview import Overview
-from rag_circuits.study.planted_causes import planted_cases
+from rag_circuits.study.diagnosis import planted_cases
+from rag_circuits.viewer.overview import Overview
 
 QUESTION = "Which river flows through the town where Orla Quenby was born?"
 BORN, RIVAL, GOLD = map(

@@ -13,14 +13,12 @@ from pathlib import Path
 
 import pytest
 
-from rag_circuits.confabulation.signals import self_rating
+from rag_circuits.confabulation.confidence import self_rating
 from rag_circuits.core.errors import InputError, ModelError
 from rag_circuits.core.example import Example
-from rag_circuits.models.answering import Query, answer
-from rag_circuits.models.chat import Request, ask
+from rag_circuits.models.chat import LocalChat, Query, Request, answer, ask
 from rag_circuits.models.endpoint import Endpoint
-from rag_circuits.models.local_chat import LocalChat
-from rag_circuits.models.model_judge import Judge
+from rag_circuits.models.grading import Judge
 
 pytestmark = pytest.mark.usefixtures("empty_cache")
 

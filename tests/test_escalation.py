@@ -10,13 +10,13 @@ from sklearn.ensemble import GradientBoostingClassifier
 
 import rag_circuits as rc
 from rag_circuits.core.errors import InputError
-from rag_circuits.escalation import evaluation, trees
+from rag_circuits.escalation import evaluation
+from rag_circuits.escalation import routers as trees
 from rag_circuits.escalation.evaluation import out_of_fold, routing_scores
-from rag_circuits.escalation.features import FEATURES, question_features
 from rag_circuits.escalation.pipeline import choose_routes
-from rag_circuits.escalation.routers import LearnedRouter
-from rag_circuits.retrieval import dense
-from rag_circuits.study.retrieval import about
+from rag_circuits.escalation.routers import FEATURES, LearnedRouter, question_features
+from rag_circuits.retrieval import search as dense
+from rag_circuits.study.escalation import about
 
 
 def planted(signal, n=300):

@@ -13,8 +13,7 @@ from rag_circuits.core.errors import InputError
 from rag_circuits.core.graph import Graph, NodeKind, make_edges, make_nodes
 from rag_circuits.core.graph_files import load_graph
 from rag_circuits.core.prompt import Prompt, Region
-from rag_circuits.report.exports import export_graph
-from rag_circuits.report.neuronpedia import to_neuronpedia
+from rag_circuits.report.exports import export_graph, to_neuronpedia
 
 REFERENCE = Path(__file__).parent / "data" / "reference" / "tiny_llama" / "graph.safetensors"
 

@@ -9,11 +9,10 @@ from matplotlib.text import Text
 
 from rag_circuits.core.errors import InputError
 from rag_circuits.metrics.structure import SIX, Metric
-from rag_circuits.report.radar import radar
-from rag_circuits.report.structure import structure_table
+from rag_circuits.report.notebook import save_table
+from rag_circuits.report.structure import radar, structure_table
 from rag_circuits.report.style import CORRECT, WRONG, save_figure
-from rag_circuits.report.tables import save_table
-from rag_circuits.stats.estimate import Estimate
+from rag_circuits.stats.bootstrap import Estimate
 
 
 def synthetic(dataset="synthetic", n=120, effect=1.5, by_length=0.0):

@@ -2,10 +2,8 @@ import pytest
 import torch
 
 from rag_circuits.core.example import Passage
-from rag_circuits.models import local_chat
-from rag_circuits.models.answering import Query, answer
-from rag_circuits.models.chat import Request
-from rag_circuits.models.local_chat import LocalChat
+from rag_circuits.models import chat as local_chat
+from rag_circuits.models.chat import LocalChat, Query, Request, answer
 from rag_circuits.models.prompts import conversation_ids
 
 PASSAGES = (Passage("Hesby is a port on the river Aul. " * 20),)

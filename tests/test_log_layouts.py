@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 
 from rag_circuits.core.errors import InputError
 from rag_circuits.core.own_prompts import not_found
-from rag_circuits.data import files
-from rag_circuits.data.logs import read_log
+from rag_circuits.logs import files
+from rag_circuits.logs.read import read_log
 
 DATA = Path(__file__).parent / "data"
 PLAIN = list(read_log(DATA / "logs/plain.jsonl"))

@@ -152,7 +152,9 @@ def test_our_quotation_mark_ends_a_short_answer_and_no_other_does(scripted, endi
 
 def test_prompts_read_their_shared_opening_once(tiny_chat, monkeypatch):
     read, style = [], Style(answer_tokens=1)
-    monkeypatch.setattr("rag_circuits.models.prefill.feed", lambda t, ids: read.extend(ids) or feed(t, ids))
+    monkeypatch.setattr(
+        "rag_circuits.models.generation.feed", lambda t, ids: read.extend(ids) or feed(t, ids)
+    )
     examples = [replace(example, system=None) for example in EXAMPLES]
     together = responses(tiny_chat, style, examples, for_tracing=True)
     opening = together[0].prompt.positions(Region.PASSAGE)[0]

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rag_circuits.models.judge import contains, is_correct
+from rag_circuits.models.grading import contains, is_correct
 
 EITHER = "Which is older, Hesby or Tarnwick?"
 _WORDS = ["Ines", "Marlow", "or", "the", "3", "May", "Club", ",", "(", "no", "北", ""]

@@ -9,8 +9,7 @@ from huggingface_hub.errors import GatedRepoError
 from transformers import LlamaConfig
 
 from rag_circuits.cli.main import main
-from rag_circuits.study.costs import memory_of, passes_of
-from rag_circuits.study.needs import needs_of, problems
+from rag_circuits.study.preflight import memory_of, needs_of, passes_of, problems
 from rag_circuits.study.profiles import plan
 
 

@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 
 import rag_circuits as rc
-from rag_circuits.core.answer_sources import answer_sentences
+from rag_circuits.core.credit import answer_sentences
 from rag_circuits.core.errors import InputError
 from rag_circuits.core.example import OwnPrompt
 from rag_circuits.core.own_prompts import not_found
 from rag_circuits.core.prompt import Region
-from rag_circuits.core.sentences import sentences
-from rag_circuits.data.templates import as_template
+from rag_circuits.core.text import sentences
+from rag_circuits.logs.read import as_template
 from rag_circuits.models.prompts import build_prompt
 from rag_circuits.tracing.trace import trace
 

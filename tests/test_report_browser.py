@@ -7,7 +7,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 import rag_circuits as rc
-from rag_circuits.report import page as report
+from rag_circuits.viewer import page as report
 
 HOSTILE = "<script>document.title = 'run'</script><img src=x onerror=\"document.title = 'run'\"><!--"
 LOG = [

@@ -18,13 +18,12 @@ from rag_circuits.core.graph import Graph, NodeKind, make_edges, make_nodes
 from rag_circuits.core.prompt import Prompt, Region
 from rag_circuits.metrics.structure import SIX, graph_metrics
 from rag_circuits.models.prompts import build_prompt
-from rag_circuits.report.card import Card, card_html
-from rag_circuits.report.markup import STYLE
-from rag_circuits.report.page import Unexplained, write_report
-from rag_circuits.report.sketch import sketch
 from rag_circuits.report.style import CORRECT, WRONG
-from rag_circuits.report.words import passage_words, words_at
 from rag_circuits.tracing.method import Method
+from rag_circuits.viewer.card import Card, card_html, sketch
+from rag_circuits.viewer.markup import STYLE
+from rag_circuits.viewer.page import Unexplained, write_report
+from rag_circuits.viewer.words import passage_words, words_at
 
 INFO = {"model": "me/toy", "revision": "abc", "dtype": "float32", "device": "cpu", "prompt": "short"}
 AWKWARD = [
@@ -207,5 +206,5 @@ def test_the_style_sheet_reaches_nothing_outside_the_card():
 
 
 def test_the_view_loads_no_torch():
-    code = "import sys, rag_circuits.report.page; sys.exit('torch' in sys.modules)"
+    code = "import sys, rag_circuits.viewer.page; sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -15,13 +15,11 @@ import pytest
 
 from rag_circuits.cli.main import main
 from rag_circuits.data.questions import load_questions
-from rag_circuits.models.answering import Query
-from rag_circuits.models.chat import Request, ask
-from rag_circuits.models.local_chat import LocalChat
+from rag_circuits.models.chat import LocalChat, Query, Request, ask
 from rag_circuits.models.prompts import Style
-from rag_circuits.runs import ray_pool
+from rag_circuits.runs import executors as ray_pool
 from rag_circuits.runs.executors import Executor
-from rag_circuits.study.asking import Asker
+from rag_circuits.study.escalation import Asker
 from rag_circuits.study.measure import measure
 
 N = 48

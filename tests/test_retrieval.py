@@ -5,15 +5,12 @@ from fake_chat import RuleChat, WordEncoder
 
 from rag_circuits.core.errors import InputError
 from rag_circuits.core.example import Example, Passage
-from rag_circuits.core.names import names_in
-from rag_circuits.data.keys import normalise
-from rag_circuits.retrieval import bm25, entities
-from rag_circuits.retrieval.bm25 import BM25Retriever
-from rag_circuits.retrieval.corpus import Corpus, recall
-from rag_circuits.retrieval.corpus_files import read_corpus
-from rag_circuits.retrieval.dense import DenseRetriever, Encoder
-from rag_circuits.retrieval.graph import GraphRetriever
-from rag_circuits.retrieval.iterative import IterativeRetriever
+from rag_circuits.core.text import names_in, normalise
+from rag_circuits.retrieval import graph as entities
+from rag_circuits.retrieval import search as bm25
+from rag_circuits.retrieval.corpus import Corpus, read_corpus, recall
+from rag_circuits.retrieval.graph import GraphRetriever, IterativeRetriever
+from rag_circuits.retrieval.search import BM25Retriever, DenseRetriever, Encoder
 
 pytestmark = pytest.mark.usefixtures("empty_cache")
 QUESTION = "Where is the author of The Salt Orchard from?"

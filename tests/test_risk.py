@@ -11,24 +11,23 @@ from rag_circuits.core.errors import InputError
 from rag_circuits.core.example import Example, Passage
 from rag_circuits.core.findings import ON_BY_DEFAULT, REPAIRS, Attempt
 from rag_circuits.core.prompt import Region
-from rag_circuits.data.labels import with_label
-from rag_circuits.diagnosis.readings import read_features
-from rag_circuits.diagnosis.repair import choose
-from rag_circuits.diagnosis.risk import RiskDetector, shipped_detector
-from rag_circuits.diagnosis.risk_features import VIEWS
-from rag_circuits.diagnosis.risk_training import (
+from rag_circuits.detection.features import VIEWS, read_features
+from rag_circuits.detection.risk import RiskDetector, shipped_detector
+from rag_circuits.detection.risk_training import (
     Labelled,
     fit_risk,
     held_out_scores,
     score_table,
     sentence_labels,
+    with_label,
 )
-from rag_circuits.diagnosis.token_signals import response_tape, token_signals
+from rag_circuits.detection.signals import response_tape, token_signals
+from rag_circuits.diagnosis.repair import choose
 from rag_circuits.models.forward import record_prompt
 from rag_circuits.models.prompts import build_prompt
-from rag_circuits.report.diagnosis import repair_table
-from rag_circuits.retrieval.bm25 import BM25Retriever
+from rag_circuits.report.detection import repair_table
 from rag_circuits.retrieval.corpus import Corpus
+from rag_circuits.retrieval.search import BM25Retriever
 from rag_circuits.study.results import load_results
 from rag_circuits.tracing.backward import backward
 from rag_circuits.tracing.bases import Neurons

@@ -6,16 +6,16 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from rag_circuits.core.control import Control
 from rag_circuits.core.errors import InputError
 from rag_circuits.core.example import Example, Passage
-from rag_circuits.core.graph_rows import row_graph
-from rag_circuits.core.prompt import Prompt, Region
+from rag_circuits.core.graph_files import row_graph
+from rag_circuits.core.prompt import Control, Prompt, Region
 from rag_circuits.detection.features import observe
-from rag_circuits.metrics.layers import band_sum, layer_profile
 from rag_circuits.metrics.routing import (
     ROUTED,
+    band_sum,
     graph_routing,
+    layer_profile,
     pair_counts,
     qceg_score,
     routing_regions,

@@ -9,10 +9,10 @@ from nbclient import NotebookClient
 from nbformat.v4 import new_code_cell, new_notebook
 
 from rag_circuits.core.errors import InputError, RagCircuitsError
-from rag_circuits.study import lanes, profiles
-from rag_circuits.study.kernel import open_kernel
+from rag_circuits.study import profiles
+from rag_circuits.study import runner as lanes
 from rag_circuits.study.profiles import plan
-from rag_circuits.study.runner import reproduce
+from rag_circuits.study.runner import open_kernel, reproduce
 
 SETTINGS = """
 [smoke]
@@ -36,7 +36,7 @@ limit = None
 EXPERIMENT = """
 import sys
 from pathlib import Path
-from rag_circuits.runs.progress import progress
+from rag_circuits.runs.map import progress
 with progress("Counting", n) as advance:
     for _ in range(n):
         advance()
@@ -210,7 +210,7 @@ def test_a_failing_notebook_names_its_cause_and_its_copy(project, body, cause):
 
 DRAWING = """
 import pandas as pd
-from rag_circuits.report.tables import save_table
+from rag_circuits.report.notebook import save_table
 from rag_circuits.study.results import load_results, save_results
 assert "left_over" not in globals()
 left_over = True
@@ -270,9 +270,7 @@ def test_a_failure_in_another_lane_is_raised(monkeypatch):
 
 def test_an_open_notebook_shows_the_bar_in_its_cell_and_keeps_none_of_it(monkeypatch):
     monkeypatch.delenv("TQDM_DISABLE", raising=False)
-    code = (
-        "from rag_circuits.runs.progress import progress\nwith progress('Counting', 1) as step:\n    step()"
-    )
+    code = "from rag_circuits.runs.map import progress\nwith progress('Counting', 1) as step:\n    step()"
     messages = []
     with open_kernel() as kernel:
         client = NotebookClient(new_notebook(), km=kernel)

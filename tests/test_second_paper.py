@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from rag_circuits.confabulation.power import simulate_sweeps
+from rag_circuits.confabulation.phc import simulate_sweeps
 from rag_circuits.study.results import save_results
 from rag_circuits.study.second_paper import models_table, second_paper_claims
 

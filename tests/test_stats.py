@@ -5,11 +5,9 @@ from scipy import stats
 
 from rag_circuits.core.errors import InputError
 from rag_circuits.stats import bootstrap as resampling
-from rag_circuits.stats.bootstrap import bootstrap
+from rag_circuits.stats.bootstrap import Estimate, bootstrap, mean, paired_difference, proportion, spearman
 from rag_circuits.stats.contrast import _basis, _rank_gap, auroc, auroc_difference, contrast
-from rag_circuits.stats.estimate import Estimate
-from rag_circuits.stats.estimators import mean, paired_difference, proportion, spearman
-from rag_circuits.stats.multiplicity import holm
+from rag_circuits.stats.verdict import holm
 
 GROUPS = np.arange(40).repeat(4)
 LABELS = np.arange(160) < 60

@@ -10,20 +10,20 @@ import torch
 from rag_circuits.core.errors import InputError, RagCircuitsError
 from rag_circuits.core.example import Example, Passage
 from rag_circuits.core.prompt import Region
-from rag_circuits.diagnosis.removal import removal_drops
+from rag_circuits.diagnosis.verify import removal_drops
+from rag_circuits.explainer import cache
 from rag_circuits.metrics.structure import SIX
 from rag_circuits.models.chat import Reply
 from rag_circuits.models.forward import record
-from rag_circuits.models.model_judge import Judge
+from rag_circuits.models.grading import Judge
 from rag_circuits.models.prompts import Style, build_prompt
 from rag_circuits.report.agreement import metric_agreement, run_agreement, share_agreement
-from rag_circuits.stats.estimate import Estimate
+from rag_circuits.stats.bootstrap import Estimate
 from rag_circuits.stats.verdict import auroc_verdict
-from rag_circuits.study import cache
 from rag_circuits.study.blame import blame_table, measure_blame
 from rag_circuits.study.measure import measure
 from rag_circuits.study.results import describe_source, load_results, save_results
-from rag_circuits.study.structure import measure_structure
+from rag_circuits.study.survey import measure_structure
 from rag_circuits.tracing.method import Method
 
 BRIEF = Style(answer_tokens=3)

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from rag_circuits.tracing.candidates import Candidates
+from rag_circuits.tracing.flow import Candidates
 
 
 @pytest.mark.parametrize("limit", [1, 7, 40, 10_000])

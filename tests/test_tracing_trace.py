@@ -28,10 +28,8 @@ from rag_circuits.core.errors import InputError, ModelError
 from rag_circuits.core.example import Example, Passage
 from rag_circuits.core.graph import NodeKind
 from rag_circuits.core.graph_files import load_graph, save_graph
-from rag_circuits.core.influence import prune_by_influence
 from rag_circuits.core.prompt import Region
-from rag_circuits.core.pruning import prune
-from rag_circuits.core.views import merge
+from rag_circuits.core.pruning import merge, prune, prune_by_influence
 from rag_circuits.metrics.structure import graph_metrics
 from rag_circuits.models.forward import record
 from rag_circuits.models.generation import Response
@@ -39,14 +37,13 @@ from rag_circuits.models.loading import load_model
 from rag_circuits.models.prompts import build_prompt
 from rag_circuits.report.exports import export_graph
 from rag_circuits.tracing.backward import backward
-from rag_circuits.tracing.bases import Neurons
+from rag_circuits.tracing.bases import Neurons, transcoder_basis
 from rag_circuits.tracing.direct import DirectGraph
 from rag_circuits.tracing.feature import feature_graph_by_influence
 from rag_circuits.tracing.flow import FlowGraph
 from rag_circuits.tracing.method import Method
 from rag_circuits.tracing.targets import next_target, span_target
 from rag_circuits.tracing.trace import finish_graph, trace
-from rag_circuits.tracing.transcoder_basis import transcoder_basis
 
 EXAMPLE = Example(
     "river",
@@ -179,8 +176,8 @@ def test_the_sweep_gives_the_same_edges_in_many_small_rounds(monkeypatch):
     model, prompt = pair("gemma2")[1], answered(random_ids(LONG))
     method = Method(graph="direct", nodes=40, max_edges=None)
     whole = labelled(trace(model, prompt, method).unpruned)
-    monkeypatch.setattr("rag_circuits.tracing.sweep._GROUP_BYTES", 6e4)
-    monkeypatch.setattr("rag_circuits.tracing.sweep._ROUND_BYTES", 1e5)
+    monkeypatch.setattr("rag_circuits.tracing.direct._GROUP_BYTES", 6e4)
+    monkeypatch.setattr("rag_circuits.tracing.direct._ROUND_BYTES", 1e5)
     parts = labelled(trace(model, prompt, method).unpruned)
     assert parts.keys() == whole.keys()
     assert_close([parts[key] for key in whole], list(whole.values()))

@@ -15,10 +15,9 @@ from tiny_models import random_hf
 
 from rag_circuits.core.errors import InputError, ModelError
 from rag_circuits.models.loading import load_model
-from rag_circuits.tracing import transcoders as sets
-from rag_circuits.tracing.transcoder_files import load_transcoders
-from rag_circuits.tracing.transcoder_layouts import find_transcoders, save_transcoders
-from rag_circuits.tracing.transcoders import TranscoderSet, make_transcoder, reconstruct
+from rag_circuits.transcoders import sets
+from rag_circuits.transcoders.files import find_transcoders, load_transcoders, save_transcoders
+from rag_circuits.transcoders.sets import TranscoderSet, make_transcoder, reconstruct
 
 REFERENCE = Path(__file__).parent / "data" / "reference" / "tiny_llama"
 CONFIG = "model_kind: transcoder_set\nfeature_input_hook: mlp.hook_in\n"

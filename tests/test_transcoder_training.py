@@ -13,15 +13,14 @@ from rag_circuits.core.errors import InputError, ModelError
 from rag_circuits.core.prompt import Region
 from rag_circuits.data.questions import load_questions
 from rag_circuits.models.forward import record
-from rag_circuits.study import transcoders as study
-from rag_circuits.tracing import training, training_step
-from rag_circuits.tracing.training import train_transcoders
-from rag_circuits.tracing.training_buffer import fill_buffer, plan_tokens
-from rag_circuits.tracing.training_recipes import RECIPES
-from rag_circuits.tracing.training_start import clip_rows, standard_frame
-from rag_circuits.tracing.transcoder_files import load_transcoders
-from rag_circuits.tracing.transcoder_fit import evaluate_transcoders
-from rag_circuits.tracing.transcoders import transcoder_input
+from rag_circuits.study import survey as study
+from rag_circuits.transcoders import step as training_step
+from rag_circuits.transcoders import training
+from rag_circuits.transcoders.files import load_transcoders
+from rag_circuits.transcoders.fit import evaluate_transcoders, fill_buffer, plan_tokens
+from rag_circuits.transcoders.sets import transcoder_input
+from rag_circuits.transcoders.step import RECIPES, clip_rows, standard_frame
+from rag_circuits.transcoders.training import train_transcoders
 
 pytestmark = pytest.mark.filterwarnings("ignore:the (dev|test) split of chains")
 

@@ -8,7 +8,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from rag_circuits.core.prompt import Prompt, Region
 from rag_circuits.models.loading import load_model
-from rag_circuits.tracing.transcoders import TranscoderSet
+from rag_circuits.transcoders.sets import TranscoderSet
 
 VOCABULARY = 96
 LONG = 150  # more than two strips of attention, and than every sliding window

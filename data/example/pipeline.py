@@ -4,9 +4,8 @@ import argparse
 import json
 from pathlib import Path
 
-from rag_circuits.retrieval.bm25 import BM25Retriever
-from rag_circuits.retrieval.corpus import Corpus
-from rag_circuits.retrieval.corpus_files import read_corpus
+from rag_circuits.retrieval.corpus import Corpus, read_corpus
+from rag_circuits.retrieval.search import BM25Retriever
 
 HERE = Path(__file__).parent
 

@@ -22,15 +22,15 @@ from ..core.errors import InputError, RagCircuitsError
 def _explain(args: Namespace) -> int:
     if not (args.out or args.dry_run):
         raise _UsageError("the following arguments are required: --out (see `rag-circuits explain --help`)")
-    from rag_circuits.cli.explain_log import explain_log
+    from rag_circuits.cli.explain import explain_log
 
     return explain_log(args)
 
 
 def _check(args: Namespace) -> int:
-    from rag_circuits.api.lines import encode_line
-    from rag_circuits.data.examples import as_record
-    from rag_circuits.data.logs import BadRecord, read_log
+    from rag_circuits.explainer.outputs import encode_line
+    from rag_circuits.logs.fields import as_record
+    from rag_circuits.logs.read import BadRecord, read_log
 
     status = incomplete = 0
     for record in read_log(args.log, columns=args.columns, encoding=args.encoding):
@@ -46,7 +46,7 @@ def _check(args: Namespace) -> int:
 
 
 def _fit(args: Namespace) -> int:
-    from rag_circuits.cli.fit import fit
+    from rag_circuits.cli.train import fit
 
     return fit(args)
 

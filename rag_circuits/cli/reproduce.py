@@ -12,9 +12,8 @@ from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
-from .console import complain, progress_on_stdout
-from .reading import executor_of
-from ..study.needs import Needs, fetch, models_of, needs_of, problems, settings_of
+from .console import complain, executor_of, progress_on_stdout
+from ..study.preflight import Needs, fetch, models_of, needs_of, problems, settings_of
 from ..study.profiles import Step, plan
 
 # %% ../../nbs/api/cli/reproduce.ipynb #f9047e81
@@ -26,12 +25,10 @@ def _duration(seconds: float) -> str:
 
 # %% ../../nbs/api/cli/reproduce.ipynb #da408318
 def _estimate(steps: Sequence[Step], needs: Needs) -> None:
-    from rag_circuits.models.downloads import download_bytes
-    from rag_circuits.models.kernels import fastest_dtype
-    from rag_circuits.models.loading import _DTYPES, _device
-    from rag_circuits.models.speed import BASE_BYTES, seconds_per_token
-    from rag_circuits.study.costs import memory_of, passes_of, shape_of
-    from rag_circuits.tracing.memory import weight_count
+    from rag_circuits.models.loading import _DTYPES, _device, download_bytes
+    from rag_circuits.models.network import fastest_dtype
+    from rag_circuits.study.preflight import memory_of, passes_of, shape_of
+    from rag_circuits.tracing.memory import BASE_BYTES, seconds_per_token, weight_count
 
     device, total, most = _device(None), 0.0, 0.0
     shapes: dict[str, Any] = {name: shape_of(name) for name in needs.models}

@@ -12,11 +12,9 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from .law import LAW, RULES
-from ..data.keys import stable_hash
-from ..stats.bootstrap import bootstrap
-from ..stats.estimate import Estimate
-from ..stats.estimators import proportion
+from .injection import LAW, RULES
+from ..core.text import stable_hash
+from ..stats.bootstrap import Estimate, bootstrap, proportion
 
 # %% ../../nbs/api/confabulation/calibration.ipynb #ff5930a0
 def _bins(confidence: np.ndarray) -> np.ndarray:

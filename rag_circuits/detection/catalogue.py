@@ -10,7 +10,7 @@ import pandas as pd
 from scipy.special import expit
 
 from .linear import LinearDetector, fit_linear
-from .training_rows import Detector, Scorer
+from .validation import Detector, Scorer
 from ..metrics.structure import SIX
 
 # %% ../../nbs/api/detection/catalogue.ipynb #fd876ed3

@@ -9,17 +9,17 @@ __all__ = ['REPAIR_VERSION', 'MARGIN', 'Repairer', 'choose']
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from ..core.control import Control
 from ..core.errors import InputError, require_choice
 from ..core.example import Example
 from ..core.findings import ON_BY_DEFAULT, REPAIRS, Attempt, Repair
+from ..core.prompt import Control
+from ..detection.features import read_features
+from ..detection.risk import RiskDetector, prompt_kind, setting_of, shipped_detector
 from .causes import listed
-from .edits import with_passages
 from .evidence import is_refusal, overlapping
-from .readings import read_features
-from .risk import RiskDetector, prompt_kind, setting_of, shipped_detector
+from .verify import with_passages
 from ..models.generation import Response, respond
-from ..models.judge import is_correct
+from ..models.grading import is_correct
 from ..models.loading import Model
 from ..models.prompts import Style
 from ..retrieval.corpus import Retriever

@@ -14,8 +14,8 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from .routers import LearnedRouter, by_group
-from ..stats.curve import ratio
-from ..stats.estimate import Estimate
+from ..stats.bootstrap import Estimate
+from ..stats.contrast import ratio
 
 # %% ../../nbs/api/escalation/evaluation.ipynb #a6bb90cd
 def macro_weights(rows: pd.DataFrame) -> pd.Series:

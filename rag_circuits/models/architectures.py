@@ -14,8 +14,7 @@ import torch
 from torch import Tensor
 
 from ..core.errors import ModelError
-from .kernels import Linear
-from .network import ACTIVATIONS, Attention, Block, Mlp, Network, Norm
+from .network import ACTIVATIONS, Attention, Block, Linear, Mlp, Network, Norm
 
 # %% ../../nbs/api/models/architectures.ipynb #b49137f3
 TESTED = ("llama", "qwen2", "qwen3", "gemma2", "gemma3_text", "gpt2")

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from .control import Rules, log_factors
 from .network import Attention
-from .rescaling import Rules, log_factors
 
 # %% ../../nbs/api/models/attention.ipynb #d558044b
 def by_key_head(x: Tensor, key_heads: int) -> Tensor:

@@ -17,8 +17,8 @@ from torch import Tensor
 from ..core.errors import InputError
 from ..core.prompt import Prompt
 from .attention import attend, pattern_strips
+from .control import Rules, layer_rules
 from .network import Block, Network
-from .rescaling import Rules, layer_rules
 
 # %% ../../nbs/api/models/forward.ipynb #2e36dea1
 @dataclass(frozen=True, eq=False)

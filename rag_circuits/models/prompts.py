@@ -14,11 +14,10 @@ from typing import Any
 import numpy as np
 from jinja2 import TemplateError
 
-from ..core.control import Control
 from ..core.errors import InputError, ModelError, require_choice
 from ..core.example import Example, Passage
 from ..core.own_prompts import Part, own_conversation
-from ..core.prompt import Prompt, Region
+from ..core.prompt import Control, Prompt, Region
 
 # %% ../../nbs/api/models/prompts.ipynb #57c15815
 PROMPT_VERSION = 2  # part of every stored key; it rises whenever the wording or the stopping rules change

@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 
 from ..metrics.structure import SIX
-from ..stats.estimators import mean, proportion, spearman
+from ..stats.bootstrap import mean, proportion, spearman
 
 # %% ../../nbs/api/report/agreement.ipynb #57533045
 Pairs = Mapping[str, tuple[pd.DataFrame, pd.DataFrame]]  # a name, and two sets of rows for the same questions

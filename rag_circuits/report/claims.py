@@ -12,9 +12,8 @@ from dataclasses import dataclass
 import pandas as pd
 
 from .notebook import say, show_table
-from ..stats.estimate import Estimate
-from ..stats.multiplicity import holm
-from ..stats.verdict import AUROC_EFFECT, verdict
+from ..stats.bootstrap import Estimate
+from ..stats.verdict import AUROC_EFFECT, holm, verdict
 
 # %% ../../nbs/api/report/claims.ipynb #6fba2523
 @dataclass(frozen=True, kw_only=True)

@@ -17,14 +17,13 @@ import torch
 
 from ..core.example import Example
 from ..core.prompt import Prompt, Region
-from ..diagnosis.removal import removal_drops
+from ..diagnosis.verify import removal_drops
+from ..explainer.cache import cached_traces
 from ..models.forward import Tape, record_prompt
 from ..models.generation import Response
 from ..models.loading import Model
 from ..models.prompts import Style
-from ..stats.bootstrap import bootstrap
-from ..stats.estimators import mean, paired_difference
-from .cache import cached_traces
+from ..stats.bootstrap import bootstrap, mean, paired_difference
 from .measure import measure
 from ..tracing.method import Method
 

@@ -14,7 +14,7 @@ import pandas as pd
 
 from ..core.errors import InputError
 from ..core.graph import Graph
-from ..core.graph_rows import row_graph
+from ..core.graph_files import row_graph
 
 # %% ../../nbs/api/study/extras.ipynb #a03e09d0
 def resolve(names: Sequence[str]) -> dict[str, Callable[..., Any]]:

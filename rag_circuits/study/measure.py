@@ -14,19 +14,17 @@ from typing import Any
 
 import pandas as pd
 
-from ..core.control import Control
 from ..core.errors import InputError, RagCircuitsError
 from ..core.example import Example
-from ..core.prompt import Region
+from ..core.prompt import Control, Region
+from ..explainer.cache import answer_key, responses
 from ..models.generation import Response, Tracing
-from ..models.judge import JUDGE_VERSION, contains
+from ..models.grading import JUDGE_VERSION, Judge, contains
 from ..models.loading import Model
-from ..models.model_judge import Judge
 from ..models.prompts import PROMPT_VERSION, Style
 from ..runs.executors import Executor, spread
 from ..runs.map import Failure, run_map
 from ..runs.store import Store, make_key
-from .cache import answer_key, responses
 from ..tracing.method import TRACE_VERSION
 
 # %% ../../nbs/api/study/measure.ipynb #4e13f604

@@ -13,26 +13,23 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from ..core.control import Control
 from ..core.errors import InputError
 from ..core.example import Example
-from ..core.prompt import Region
-from ..metrics.region_flow import RegionFlow
-from ..metrics.routing import graph_routing, pair_counts, routing_summary
+from ..core.prompt import Control, Region
+from ..explainer.cache import cached_traces
+from ..metrics.routing import RegionFlow, graph_routing, pair_counts, routing_summary
 from ..models.forward import record_prompt
 from ..models.generation import Response
+from ..models.grading import Judge
 from ..models.loading import Model
-from ..models.model_judge import Judge
 from ..models.prompts import Style
 from ..runs.rows import narrowed
-from .cache import cached_traces
 from .measure import measure
 from ..tracing.backward import backward
-from ..tracing.bases import Neurons
+from ..tracing.bases import Neurons, transcoder_basis
 from ..tracing.method import Method
 from ..tracing.targets import span_target
-from ..tracing.transcoder_basis import transcoder_basis
-from ..tracing.transcoders import TranscoderSet
+from ..transcoders.sets import TranscoderSet
 
 # %% ../../nbs/api/study/routing.ipynb #2c97c75b
 def routing_of(

@@ -14,17 +14,13 @@ from typing import Any
 import pandas as pd
 
 from ..confabulation.calibration import corrected, correction_gain
-from ..confabulation.law import LAW, RULES, find_peaks
+from ..confabulation.injection import LAW, RULES, find_peaks
 from ..report.claims import Claim, claims_table
-from ..report.confabulation import CONTRASTS, SPIKE, arm_contrast
-from ..report.escalation import lead, scores_of
-from ..stats.contrast import auroc
-from ..stats.curve import combination, unpaired_difference
-from ..stats.estimate import Estimate
-from ..stats.estimators import spearman
-from .answer_tables import by_question, load_answers
-from .results import has_results, load_results
-from .routers import decided
+from ..report.confabulation import CONTRASTS, SPIKE, arm_contrast, lead, scores_of
+from ..stats.bootstrap import Estimate, spearman
+from ..stats.contrast import auroc, combination, unpaired_difference
+from .escalation import decided
+from .results import by_question, has_results, load_answers, load_results
 
 # %% ../../nbs/api/study/second_paper.ipynb #01513b05
 def _claim(

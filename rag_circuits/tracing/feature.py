@@ -14,11 +14,11 @@ from torch import Tensor
 
 from ..core.errors import InputError
 from ..core.graph import Graph, NodeKind, make_edges, make_nodes
-from ..core.influence import influence
+from ..core.pruning import influence
 from ..models.forward import Tape
 from .backward import LayerPass
 from .bases import Basis
-from .sweep import Seeds, against, sweep
+from .direct import Seeds, against, sweep
 from .targets import Target
 
 # %% ../../nbs/api/tracing/feature.ipynb #9f347a89
