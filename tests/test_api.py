@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import rag_circuits as rc
-from rag_circuits.core.errors import InputError, ModelError
+from rag_circuits.core.errors import Failure, InputError, ModelError
 from rag_circuits.core.example import Turn
 from rag_circuits.core.graph import Graph
 from rag_circuits.core.prompt import Region
@@ -18,7 +18,6 @@ from rag_circuits.explainer import batch, cache, explanation
 from rag_circuits.models.forward import Tape
 from rag_circuits.models.generation import Response
 from rag_circuits.models.prompts import Style
-from rag_circuits.runs.map import Failure
 from rag_circuits.tracing.trace import trace
 
 QUESTION = "Which river flows through Tarnwick?"
@@ -195,7 +194,7 @@ def test_a_damaged_file_is_named_and_a_lost_one_is_made_again(tiny_chat, traces,
     many(tiny_chat, EXAMPLE)
     [file] = tmp_path.rglob(f"*.{side}.safetensors")
     file.write_bytes(b"damaged")
-    assert str(file) in many(tiny_chat, EXAMPLE)[0].message
+    assert str(file) in many(tiny_chat, EXAMPLE)[0].error
     file.unlink()
     assert many(tiny_chat, EXAMPLE)[0].answer == "Dessel" and len(traces) == 2
 

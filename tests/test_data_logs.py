@@ -9,10 +9,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rag_circuits.core.errors import InputError
+from rag_circuits.core.errors import Failure, InputError
 from rag_circuits.core.example import Example, Passage, Turn
 from rag_circuits.logs.fields import as_passages, as_record
-from rag_circuits.logs.read import BadRecord, read_log
+from rag_circuits.logs.read import read_log
 
 PLAIN = Path(__file__).parent / "data" / "logs" / "plain.jsonl"
 TEXT = PLAIN.read_text(encoding="utf-8")
@@ -141,8 +141,8 @@ def test_a_bad_line_loses_no_other(read, bad, cause):
         b"\n".join([GOOD.encode(), bad if isinstance(bad, bytes) else bad.encode(), GOOD.encode()])
     )
     assert (first.question, third.question, third.id) == ("Q", "Q", "3")
-    assert isinstance(second, BadRecord) and second.line == 2
-    assert "log.jsonl, line 2: " in second.message and cause in second.message and "\n" not in second.message
+    assert isinstance(second, Failure) and second.line == 2
+    assert "log.jsonl, line 2: " in second.error and cause in second.error and "\n" not in second.error
 
 
 def test_a_bad_record_keeps_its_id(read):

@@ -92,14 +92,14 @@ def test_columns_name_other_fields_and_settle_an_ambiguity(read):
     )
     [found] = read(record, columns="question=in.q,passages=hits,answer=response,gold=answer")
     assert core([found]) == [("Who?", ["P"], "Bo", "Ann")] and found.metadata["team"] == "red"
-    assert "there is no 'q'; keys found: 'in'" in read(record, columns={"question": "q"})[0].message
+    assert "there is no 'q'; keys found: 'in'" in read(record, columns={"question": "q"})[0].error
     assert read("Frage;Treffer\nWer?;P", columns="question=frage,passages=treffer")[0].question == "Wer?"
 
 
 def test_a_list_that_numpy_shortened_is_refused_and_code_is_never_run(read):
     cells = [str(np.array(["p"] * 2000)), "['a', __import__('os').abort()]", "[1] Not a list."]
     short, code, plain = read(written([["question", "contexts"], *(["Q", cell] for cell in cells)]))
-    assert "line 2" in short.message and "NumPy shortened" in short.message
+    assert "line 2" in short.error and "NumPy shortened" in short.error
     assert code.passages[1].text == "__import__('os').abort()" and plain.passages[0].text == cells[2]
 
 
@@ -151,9 +151,9 @@ def test_awkward_text_round_trips(read, form, records):
 
 def test_input_past_the_limits_is_refused(read, monkeypatch):
     good, deep = '{"question": "Q", "passages": ["[[[["]}\n', "[" * 65 + "]" * 65
-    assert "limit is 64 levels" in read(good + f'{{"question": "Q", "passages": [], "x": {deep}}}')[1].message
-    assert "limit is 64 levels" in read(f"question,contexts\nQ,{'[' * 100_000}")[0].message
-    assert "over 16,000,000 characters" in read(good + json.dumps({"question": "x" * 16_000_001}))[1].message
+    assert "limit is 64 levels" in read(good + f'{{"question": "Q", "passages": [], "x": {deep}}}')[1].error
+    assert "limit is 64 levels" in read(f"question,contexts\nQ,{'[' * 100_000}")[0].error
+    assert "over 16,000,000 characters" in read(good + json.dumps({"question": "x" * 16_000_001}))[1].error
     monkeypatch.setattr(files, "LONGEST_FILE", 1000)
     assert len(read(good * 100)) == 100
     for endless in ("[" + ",".join([good] * 100) + "]", "{" + " " * 2000 + good):
@@ -167,12 +167,12 @@ EXPORTS = sorted(file for file in (DATA / "traces").iterdir() if file.suffix not
 @pytest.mark.parametrize("file", EXPORTS, ids=lambda file: file.name)
 def test_a_trace_export_gives_the_answers_and_names_the_incomplete_traces(file):
     found = list(read_log(file))
-    whole = sorted((e for e in found if not hasattr(e, "message")), key=lambda e: -len(e.passages))
+    whole = sorted((e for e in found if not hasattr(e, "error")), key=lambda e: -len(e.passages))
     assert core(whole, False) == core(PLAIN, False)
     assert all(e.passages[0].source == "doc0.md" and e.prompt and not not_found(e) for e in whole)
-    bad = [record for record in found if hasattr(record, "message")]
-    assert all(record.incomplete and record.id in record.message for record in bad)
-    assert sorted(record.message.split("has no ")[1].split()[0] for record in bad) == [
+    bad = [record for record in found if hasattr(record, "error")]
+    assert all(record.incomplete and record.id in record.error for record in bad)
+    assert sorted(record.error.split("has no ")[1].split()[0] for record in bad) == [
         "generation",
         "retrieval",
     ]
@@ -201,7 +201,4 @@ def test_a_rewrite_and_a_grader_are_passed_over_and_a_failure_is_named():
     ]
     good, failed, orphan = read_log(runs)
     assert core([good]) == [("Who?", ["Ann did it."], "Ann", None)]
-    assert (
-        "generation failed: rate limit" in failed.message
-        and "row 8: a span has no trace id" in orphan.message
-    )
+    assert "generation failed: rate limit" in failed.error and "row 8: a span has no trace id" in orphan.error

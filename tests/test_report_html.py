@@ -13,6 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rag_circuits.core.credit import Credit
+from rag_circuits.core.errors import Failure
 from rag_circuits.core.example import Example, Passage
 from rag_circuits.core.graph import Graph, NodeKind, make_edges, make_nodes
 from rag_circuits.core.prompt import Prompt, Region
@@ -22,7 +23,7 @@ from rag_circuits.report.style import CORRECT, WRONG
 from rag_circuits.tracing.method import Method
 from rag_circuits.viewer.card import Card, card_html, sketch
 from rag_circuits.viewer.markup import STYLE
-from rag_circuits.viewer.page import Unexplained, write_report
+from rag_circuits.viewer.page import write_report
 from rag_circuits.viewer.words import passage_words, words_at
 
 INFO = {"model": "me/toy", "revision": "abc", "dtype": "float32", "device": "cpu", "prompt": "short"}
@@ -128,7 +129,7 @@ def test_shading_follows_the_sign_and_size_of_the_credit(make_card):
 def test_text_stays_text_wherever_it_appears(make_card, tmp_path, text):
     def tags(words):
         fields = dict.fromkeys(["id", "question", "answer", "gold"], words)
-        items = [make_card(Passage(words, words, words), **fields), Unexplained(words, words, words)]
+        items = [make_card(Passage(words, words, words), **fields), Failure(words, words, words)]
         write_report(tmp_path / "report.html", items, title=words)
         page = Page((tmp_path / "report.html").read_bytes().decode())
         assert page.texts("rcx-text").count(words) == 7
@@ -186,7 +187,7 @@ def test_the_report_lists_every_record_and_fetches_nothing(make_card, tmp_path):
     cards = [
         make_card(Passage("red"), Passage("green"), weights={" green": 1.0}, correct=c) for c in (True, False)
     ]
-    write_report(tmp_path / "r.html", iter([cards[0], Unexplained("2", "not JSON"), cards[1]]), title="log")
+    write_report(tmp_path / "r.html", iter([cards[0], Failure("not JSON", "2"), cards[1]]), title="log")
     page = Page(html := (tmp_path / "r.html").read_text(encoding="utf-8"))
     assert "2 of 3 explained · 1 correct · 1 wrong · 1 failed" in page.texts("header")[0]
     rows = json.loads(page.texts("script")[-2])

@@ -8,9 +8,9 @@ import pandas as pd
 import pyarrow.parquet as pq
 import pytest
 
-from rag_circuits.core.errors import InputError, ModelError
+from rag_circuits.core.errors import Failure, InputError, ModelError
 from rag_circuits.core.example import Example, Passage
-from rag_circuits.runs.map import Failure, each, run_map
+from rag_circuits.runs.map import each, run_map
 from rag_circuits.runs.rows import read_rows, write_rows
 from rag_circuits.runs.store import Store, make_key
 
@@ -117,7 +117,7 @@ def test_a_failure_loses_nothing_else_and_is_tried_again(store):
 def test_an_item_never_yielded_is_a_failure(store):
     kept, dropped = mapped([1, 2], lambda items: [(1, {})], store)
     assert kept == {}
-    assert "no result" in dropped.message
+    assert "no result" in dropped.error
 
 
 def test_an_item_never_asked_for_is_a_defect(store):

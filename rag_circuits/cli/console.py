@@ -6,7 +6,7 @@
 __all__ = ['complain', 'quiet_libraries', 'progress_on_stdout', 'load_quietly', 'require_writable', 'executor_of', 'records_of',
            'Spool']
 
-# %% ../../nbs/api/cli/console.ipynb #1f01d676
+# %% ../../nbs/api/cli/console.ipynb #f93cba06
 import logging
 import pickle
 import sys
@@ -20,9 +20,9 @@ from pathlib import Path
 from tempfile import TemporaryFile
 from typing import IO, TYPE_CHECKING, TextIO
 
-from ..core.errors import InputError
+from ..core.errors import Failure, InputError
 from ..core.example import Example
-from ..logs.read import BadRecord, as_template, read_log, with_template
+from ..logs.read import as_template, read_log, with_template
 from ..runs.executors import Executor
 
 if TYPE_CHECKING:
@@ -82,13 +82,13 @@ def require_writable(folder: Path) -> None:
         cause = "it is a file, not a folder" if isinstance(error, FileExistsError) else error.strerror
         raise InputError(f"can't write to {folder}: {cause}") from error
 
-# %% ../../nbs/api/cli/console.ipynb #ce809e4c
+# %% ../../nbs/api/cli/console.ipynb #b4979663
 def executor_of(args: Namespace) -> Executor:
     "The executor that the arguments ask for."
     return Executor(args.executor, args.workers or 0, args.address or "", *args.shard)
 
 
-def records_of(args: Namespace) -> Iterator[Example | BadRecord]:
+def records_of(args: Namespace) -> Iterator[Example | Failure]:
     "The log's records, under the template if there is one."
     forms = {"passage": args.passage_format, "separator": args.passage_separator}
     given = {name: form.replace("\\n", "\n") for name, form in forms.items() if form is not None}
@@ -97,12 +97,12 @@ def records_of(args: Namespace) -> Iterator[Example | BadRecord]:
     template = as_template(args.template, **given) if args.template else None
     return with_template(read_log(args.log, columns=args.columns, encoding=args.encoding), template)
 
-# %% ../../nbs/api/cli/console.ipynb #29805a37
+# %% ../../nbs/api/cli/console.ipynb #4ec7c60f
 class Spool:
     "The records that a limit and a shard leave, to count and to read again."
 
     def __init__(
-        self, file: IO[bytes], records: Iterable[Example | BadRecord], limit: int | None, executor: Executor
+        self, file: IO[bytes], records: Iterable[Example | Failure], limit: int | None, executor: Executor
     ) -> None:
         self._file, self._count, numbered = file, 0, enumerate(records, 1)
         for _, record in executor.own(islice(numbered, limit)):
@@ -116,6 +116,6 @@ class Spool:
     def __len__(self) -> int:
         return self._count
 
-    def __iter__(self) -> Iterator[Example | BadRecord]:
+    def __iter__(self) -> Iterator[Example | Failure]:
         self._file.seek(0)
         return (pickle.load(self._file) for _ in range(self._count))

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['dry_run', 'explain_log']
 
-# %% ../../nbs/api/cli/explain.ipynb #816bacf4
+# %% ../../nbs/api/cli/explain.ipynb #a53c89a5
 import sys
 from argparse import Namespace
 from collections import Counter
@@ -29,13 +29,12 @@ from rag_circuits.cli.console import (
     require_writable,
 )
 from ..core.credit import answer_sentences
-from ..core.errors import InputError
+from ..core.errors import Failure, InputError
 from ..core.example import Example
 from ..core.prompt import Region
 from ..core.resources import cache_dir
 from ..explainer.outputs import LINES, REPORT, TABLE, write_outputs
 from ..explainer.settings import choose_method, choose_repairs
-from ..logs.read import BadRecord
 from ..models.generation import _batch_bytes
 from ..models.loading import _DTYPES, DEFAULT_MODEL, _device, describe_model, download_bytes
 from ..models.network import fastest_dtype
@@ -45,28 +44,27 @@ from ..runs.map import progress
 from ..tracing.memory import BASE_BYTES, flow_memory, seconds_per_token
 from ..tracing.method import Method
 from ..viewer.overview import ACTIONS, Overview, require_field
-from ..viewer.page import Unexplained
 
 if TYPE_CHECKING:
     from rag_circuits.explainer.explanation import Explanation
 
-# %% ../../nbs/api/cli/explain.ipynb #e78942cc
+# %% ../../nbs/api/cli/explain.ipynb #5fe91066
 _CLOSED_BOOK = 80  # tokens' worth, for asking again with no passages
 
 
 def _count(
-    args: Namespace, records: Iterable[Example | BadRecord], tokenizer: Any, window: int
+    args: Namespace, records: Iterable[Example | Failure], tokenizer: Any, window: int
 ) -> Counter[str]:
     "The usable records, those with no answer, their tokens, the longest, and the tokens of all their passes."
     counts, style = Counter[str](), Style(prompt=args.prompt)
     for record in records:
         try:
-            if isinstance(record, BadRecord):
-                raise InputError(record.message)
+            if isinstance(record, Failure):
+                raise InputError(record.error)
             if len(prompt := build_prompt(tokenizer, record, style)) > window:
                 raise InputError(f"it needs {len(prompt):,} tokens; the model's window is {window:,}")
         except InputError as error:
-            complain(error if isinstance(record, BadRecord) else f"{args.log}, id {record.id!r}: {error}")
+            complain(error if isinstance(record, Failure) else f"{args.log}, id {record.id!r}: {error}")
             continue
         written = 0 if record.answer is not None else 60 if record.prompt or style.prompt != "short" else 6
         sentences = 1 if args.no_sentences else len(answer_sentences(prompt)) or 1 + written // 25
@@ -137,7 +135,7 @@ def _prepare(args: Namespace) -> None:
             what = "a folder" if file.is_dir() else "the log itself"
             raise InputError(f"can't write {file}: it is {what}; choose another --out")
 
-# %% ../../nbs/api/cli/explain.ipynb #c12e4872
+# %% ../../nbs/api/cli/explain.ipynb #451752ab
 _loaded: dict[str, Any] = {}  # this process's model and transcoders, under the job that loaded them
 
 
@@ -170,10 +168,8 @@ class _Job:
         detector, corpus = as_detector(self.detector), as_retriever(self.corpus)
         return model, transcoders, Checks(detector, self.verify, self.repair, self.repairs, corpus)
 
-    def __call__(self, records: list[Example | BadRecord]) -> list["Explanation | Unexplained"]:
-        bad = [
-            Unexplained(r.id, r.message, incomplete=r.incomplete) for r in records if isinstance(r, BadRecord)
-        ]
+    def __call__(self, records: list[Example | Failure]) -> list["Explanation | Failure"]:
+        bad = [r for r in records if isinstance(r, Failure)]
         if len(bad) == len(records):
             return [*bad]
         with progress_on_stdout():
@@ -185,7 +181,7 @@ class _Job:
         model, transcoders, checks = _loaded[self.name]
         return explain_records(model, records, transcoders=transcoders, checks=checks, **self.settings)
 
-# %% ../../nbs/api/cli/explain.ipynb #44abbe36
+# %% ../../nbs/api/cli/explain.ipynb #75c42b45
 class _Tally:
     "Passes the results on, and reports what went wrong."
 
@@ -198,13 +194,13 @@ class _Tally:
         complain(message if message.startswith(str(self.log)) else f"{self.log}, {message}")
 
     def watch(
-        self, chunks: Iterable[list["Explanation | Unexplained"]], total: int
-    ) -> Iterator["Explanation | Unexplained"]:
+        self, chunks: Iterable[list["Explanation | Failure"]], total: int
+    ) -> Iterator["Explanation | Failure"]:
         items = chain.from_iterable(chunks)
         first = list(islice(items, 1))  # the bar waits for the model to load
         with progress("Explaining", total, file=sys.stdout) as advance:
             for item in chain(first, items):
-                if isinstance(item, Unexplained):
+                if isinstance(item, Failure):
                     self.counts["incomplete"] += item.incomplete
                     self.problem(item.error if item.question is None else f"id {item.id!r}: {item.error}")
                 else:
@@ -217,7 +213,7 @@ class _Tally:
                 yield item
                 advance()
 
-# %% ../../nbs/api/cli/explain.ipynb #ed79cee1
+# %% ../../nbs/api/cli/explain.ipynb #21089cb5
 def _summarise(tally: _Tally, args: Namespace) -> None:
     "Print the first actions, and what the checks found."
     for action in tally.overview.actions()[:3]:
@@ -231,7 +227,7 @@ def _summarise(tally: _Tally, args: Namespace) -> None:
             print("By default only escalation replaces an answer, and it needs --corpus. See also --repairs.")
 
 
-def _chunks(records: Iterable[Example | BadRecord]) -> Iterator[list[Example | BadRecord]]:
+def _chunks(records: Iterable[Example | Failure]) -> Iterator[list[Example | Failure]]:
     "One record alone, so that progress shows soon, and then enough to decode together."
     source = iter(records)
     return chain(chunked(islice(source, 1), 1), chunked(source, 16))

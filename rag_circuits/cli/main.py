@@ -18,7 +18,7 @@ from .. import __version__
 from .console import complain, quiet_libraries
 from ..core.errors import InputError, RagCircuitsError
 
-# %% ../../nbs/api/cli/main.ipynb #4d316abc
+# %% ../../nbs/api/cli/main.ipynb #70058f0d
 def _explain(args: Namespace) -> int:
     if not (args.out or args.dry_run):
         raise _UsageError("the following arguments are required: --out (see `rag-circuits explain --help`)")
@@ -28,14 +28,15 @@ def _explain(args: Namespace) -> int:
 
 
 def _check(args: Namespace) -> int:
+    from rag_circuits.core.errors import Failure
     from rag_circuits.explainer.outputs import encode_line
     from rag_circuits.logs.fields import as_record
-    from rag_circuits.logs.read import BadRecord, read_log
+    from rag_circuits.logs.read import read_log
 
     status = incomplete = 0
     for record in read_log(args.log, columns=args.columns, encoding=args.encoding):
-        if isinstance(record, BadRecord):
-            complain(record.message)
+        if isinstance(record, Failure):
+            complain(record.error)
             status, incomplete = 1, incomplete + record.incomplete
         else:
             sys.stdout.buffer.write(encode_line(as_record(record)))

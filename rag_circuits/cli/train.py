@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['fit', 'train']
 
-# %% ../../nbs/api/cli/train.ipynb #7fbeb419
+# %% ../../nbs/api/cli/train.ipynb #2a791aeb
 from argparse import Namespace
 from collections import Counter
 from collections.abc import Iterable
@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING
 import pandas as pd
 
 from .console import complain, load_quietly, progress_on_stdout, records_of, require_writable
-from ..core.errors import InputError, ModelError, require_choice
+from ..core.errors import Failure, InputError, ModelError, require_choice
 from ..core.example import Example
 from ..core.prompt import Prompt
 from ..core.text import stable_hash
@@ -31,7 +31,7 @@ from rag_circuits.detection.risk_training import (
     with_label,
 )
 from ..detection.validation import FEWEST, TooFewError
-from ..logs.read import BadRecord, read_log
+from ..logs.read import read_log
 from ..models.grading import is_correct
 from ..models.prompts import Style, build_prompt
 
@@ -39,7 +39,7 @@ if TYPE_CHECKING:
     from rag_circuits.models.loading import Model
     from rag_circuits.transcoders.fit import Evaluation
 
-# %% ../../nbs/api/cli/train.ipynb #f1e6e51f
+# %% ../../nbs/api/cli/train.ipynb #91249d4d
 _NEEDED = FEWEST * 3 // 2  # questions of each kind, so that every training fold has enough
 
 
@@ -47,11 +47,11 @@ def _labelled(args: Namespace, counts: Counter[str]) -> list[Example]:
     found = []
     for record in islice(records_of(args), args.limit):
         try:
-            if isinstance(record, BadRecord):
-                raise InputError(record.message)
+            if isinstance(record, Failure):
+                raise InputError(record.error)
             example = with_label(record, args.label or args.error_label, error=bool(args.error_label))
         except InputError as error:
-            complain(error if isinstance(record, BadRecord) else f"{args.log}, id {record.id!r}: {error}")
+            complain(error if isinstance(record, Failure) else f"{args.log}, id {record.id!r}: {error}")
             counts["problems"] += 1
             continue
         source = next((name for name in ("correct", "spans") if example.metadata[name] is not None), None)
@@ -156,7 +156,7 @@ def _prompts(
     stream = partial(rag_prompts, model, datasets=args.dataset or BENCHMARKS)
     return stream(), list(islice(stream(held_out=True), _HELD_OUT))
 
-# %% ../../nbs/api/cli/train.ipynb #ca3c1be4
+# %% ../../nbs/api/cli/train.ipynb #ddb84a77
 def _describe(found: "Evaluation") -> str:
     layers, text = found.layers, found.losses[found.losses["scope"] == "text"]
     worst = layers["explained"].idxmin()
@@ -181,8 +181,8 @@ def train(args: Namespace) -> int:
     records = list(read_log(args.log)) if args.log else []
     require_writable(args.out)
     for record in records:
-        if isinstance(record, BadRecord):
-            complain(record.message)
+        if isinstance(record, Failure):
+            complain(record.error)
     examples = [record for record in records if isinstance(record, Example)]
     if args.log:
         _hold_out(examples)  # refuses too short a log before the model is loaded

@@ -39,7 +39,7 @@ class Turn:
     role: Literal["user", "assistant"]
     text: str
 
-# %% ../../nbs/api/core/example.ipynb #7943d141
+# %% ../../nbs/api/core/example.ipynb #6e55660b
 @dataclass(frozen=True)
 class OwnPrompt:
     "The prompt that the user's own pipeline sends, in place of ours."
@@ -66,6 +66,7 @@ class Example:
     group: str | None = None  # examples of one group stay on one side of a split; None stands alone
     metadata: Mapping[str, Any] = field(default_factory=dict, hash=False)
     prompt: OwnPrompt | None = None
+    notes: tuple[str, ...] = ()  # what was unclear when its record was read, in sentences for the report
 
     @property
     def golds(self) -> tuple[str, ...]:

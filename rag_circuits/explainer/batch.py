@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['explain_many']
 
-# %% ../../nbs/api/explainer/batch.ipynb #c0a33176
+# %% ../../nbs/api/explainer/batch.ipynb #e01d5be1
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
 from typing import Any
@@ -13,7 +13,7 @@ from typing import Any
 import safetensors.numpy
 
 from ..core.credit import AnswerSources, Credit
-from ..core.errors import InputError
+from ..core.errors import Failure, InputError
 from ..core.example import Example
 from ..core.graph_files import load_graph, save_graph
 from ..core.prompt import Prompt
@@ -27,7 +27,7 @@ from .explanation import Explanation, assemble, traced_for_a_card
 from ..models.generation import Response, respond
 from ..models.loading import Model
 from ..models.prompts import Style, build_prompt
-from ..runs.map import Failure, run_map
+from ..runs.map import run_map
 from ..runs.store import Store, make_key
 from ..tracing.method import TRACE_VERSION, Method
 from ..tracing.trace import Trace

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['explain_records', 'Explanations', 'explain_log']
 
-# %% ../../nbs/api/explainer/logs.ipynb #59b0b0f6
+# %% ../../nbs/api/explainer/logs.ipynb #049715c7
 from collections.abc import Iterable, Mapping, Sequence
 from html import escape
 from os import PathLike
@@ -15,7 +15,7 @@ from typing import Any
 
 import pandas as pd
 
-from ..core.errors import InputError
+from ..core.errors import Failure, InputError
 from ..core.example import Example
 from ..detection.risk import RiskDetector
 from .batch import explain_many
@@ -23,43 +23,42 @@ from .checks import Checks, CorpusSource, as_detector, as_retriever
 from .explanation import Explanation
 from .outputs import REPORT, explained_line, failed_line, flat_row, write_outputs
 from .settings import choose_method, choose_repairs
-from ..logs.read import BadRecord, Template, as_template, read_log, with_template
+from ..logs.read import Template, as_template, read_log, with_template
 from ..models.loading import Model, load_model
 from ..models.prompts import Style
 from ..runs.executors import chunked
-from ..runs.map import Failure, progress
+from ..runs.map import progress
 from ..tracing.method import Method
 from ..transcoders.files import load_transcoders
 from ..transcoders.sets import TranscoderSet
 from ..viewer.overview import require_field
-from ..viewer.page import Unexplained
 
-# %% ../../nbs/api/explainer/logs.ipynb #80f47dfa
+# %% ../../nbs/api/explainer/logs.ipynb #439eb6d3
 def explain_records(
-    model: Model, records: Sequence[Example | BadRecord], **settings: Any
-) -> list[Explanation | Unexplained]:
+    model: Model, records: Sequence[Example | Failure], **settings: Any
+) -> list[Explanation | Failure]:
     "Each record's explanation, or why it has none. The settings are those of `explain_many`."
     results = explain_many(model, [r for r in records if isinstance(r, Example)], label=None, **settings)
-    found: list[Explanation | Unexplained] = []
+    found: list[Explanation | Failure] = []
     for record in records:
-        if isinstance(record, BadRecord):
-            found.append(Unexplained(record.id, record.message, incomplete=record.incomplete))
+        if isinstance(record, Failure):
+            found.append(record)
         elif isinstance(result := next(results), Failure):
-            found.append(Unexplained(record.id, result.message, record.question))
+            found.append(Failure(result.error, record.id, record.question))
         else:
             found.append(result)
     return found
 
-# %% ../../nbs/api/explainer/logs.ipynb #1e7fd9e5
-class Explanations(list[Explanation | Unexplained]):
-    "A log's explanations, in order. A record that has none is an `Unexplained`, with its `error`."
+# %% ../../nbs/api/explainer/logs.ipynb #5043f078
+class Explanations(list[Explanation | Failure]):
+    "A log's explanations, in order. A record that has none is an `Failure`, with its `error`."
 
     def to_frame(self) -> pd.DataFrame:
         "The rows of `explanations.csv`."
         return pd.DataFrame(
             flat_row(
                 failed_line(i.id, i.error, question=i.question)
-                if isinstance(i, Unexplained)
+                if isinstance(i, Failure)
                 else explained_line(i)
             )
             for i in self

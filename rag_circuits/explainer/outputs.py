@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['COLUMNS', 'REPORT', 'LINES', 'TABLE', 'failed_line', 'explained_line', 'flat_row', 'encode_line', 'write_outputs']
 
-# %% ../../nbs/api/explainer/outputs.ipynb #83919f85
+# %% ../../nbs/api/explainer/outputs.ipynb #c1db6bff
 import csv
 import json
 import math
@@ -17,14 +17,14 @@ from shutil import copyfileobj
 from tempfile import TemporaryFile
 from typing import TYPE_CHECKING, Any
 
-from ..core.errors import InputError
+from ..core.errors import Failure, InputError
 from ..core.findings import Diagnosis
 from ..core.resources import atomic_write
 from ..core.text import csv_cell
 from ..report.exports import export_graph
 from ..tracing.method import Method
 from ..viewer.card import Card
-from ..viewer.page import Unexplained, write_report
+from ..viewer.page import write_report
 
 if TYPE_CHECKING:
     from rag_circuits.explainer.explanation import Explanation
@@ -129,10 +129,10 @@ def _graph_file(number: int, id: str, suffix: str) -> str:
     plain = "-".join(re.findall("[A-Za-z0-9]+", id))[:40]
     return f"graphs/{number:04}-{plain}".rstrip("-") + f".{suffix}"
 
-# %% ../../nbs/api/explainer/outputs.ipynb #f5d14331
+# %% ../../nbs/api/explainer/outputs.ipynb #186ebb20
 def write_outputs(
     folder: Path,
-    items: Iterable["Explanation | Unexplained"],
+    items: Iterable["Explanation | Failure"],
     *,
     title: str,
     group_by: str | None = None,  # a field of the records, to split the report's overview by
@@ -151,15 +151,15 @@ def write_outputs(
             return None
         return file
 
-    def cards() -> Iterator[Card | Unexplained]:
+    def cards() -> Iterator[Card | Failure]:
         for number, item in enumerate(items, 1):
-            if isinstance(item, Unexplained):
+            if isinstance(item, Failure):
                 line = failed_line(item.id, item.error, question=item.question)
             else:
                 line = explained_line(item, graph_file=exported(number, item))
             lines.write(encode_line(line))
             table.writerow(map(csv_cell, flat_row(line).values()))
-            yield item if isinstance(item, Unexplained) else item.card
+            yield item if isinstance(item, Failure) else item.card
 
     folder.mkdir(parents=True, exist_ok=True)
     text = {"encoding": "utf-8-sig", "errors": "backslashreplace", "newline": ""}

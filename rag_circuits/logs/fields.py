@@ -300,7 +300,7 @@ def as_example(fields: Mapping[str, Any], id: str) -> Example:
         raise InputError("the question is empty")
     return example
 
-# %% ../../nbs/api/logs/fields.ipynb #990db8ac
+# %% ../../nbs/api/logs/fields.ipynb #a11870d6
 def _known(**fields: Any) -> dict[str, Any]:
     return {key: value for key, value in fields.items() if value not in (None, [], {})}
 
@@ -326,5 +326,6 @@ def as_record(example: Example) -> dict[str, Any]:
             history=[{"role": turn.role, "content": turn.text} for turn in example.history],
             messages=example.prompt and [{"role": r, "content": text} for r, text in example.prompt.messages],
             metadata=dict(example.metadata),
+            notes=list(example.notes),
         ),
     }

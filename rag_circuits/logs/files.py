@@ -30,7 +30,7 @@ from typing import Any, Self
 
 from ..core.errors import InputError
 
-# %% ../../nbs/api/logs/files.ipynb #0ed7f0e9
+# %% ../../nbs/api/logs/files.ipynb #6b672096
 @dataclass(frozen=True)
 class Record:
     "One object of a file, or the reason why it can't be read."
@@ -40,6 +40,7 @@ class Record:
     fields: dict[str, Any] = field(default_factory=dict)
     problem: str | None = None
     cells: bool = False  # it is a row of text, in which a list or an object can only be spelled out
+    notes: tuple[str, ...] = ()  # what the reader was unsure of, in sentences for the report
 
 # %% ../../nbs/api/logs/files.ipynb #2985d952
 LONGEST_RECORD, LONGEST_FILE, DEEPEST = 16_000_000, 256_000_000, 64

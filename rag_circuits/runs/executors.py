@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['ray_map', 'Executor', 'chunked', 'spread']
 
-# %% ../../nbs/api/runs/executors.ipynb #e4f8ca41
+# %% ../../nbs/api/runs/executors.ipynb #dcda7260
 import json
 import logging
 import os
@@ -17,8 +17,7 @@ from itertools import islice
 from typing import Any, Self, TypeVar
 from unittest.mock import patch
 
-from ..core.errors import InputError, RagCircuitsError, require_choice
-from .map import _failure
+from ..core.errors import Failure, InputError, RagCircuitsError, require_choice
 
 # %% ../../nbs/api/runs/executors.ipynb #5fb752ac
 def _connect(address: str) -> Any:
@@ -150,7 +149,7 @@ def chunked(items: Iterable[_Item], size: int) -> Iterator[list[_Item]]:
     source = iter(items)
     return iter(lambda: list(islice(source, size)), [])
 
-# %% ../../nbs/api/runs/executors.ipynb #63344d3f
+# %% ../../nbs/api/runs/executors.ipynb #4911edca
 _Work = Callable[[list[_Item]], Iterable[tuple[_Item, Mapping[str, Any] | Exception]]]
 
 
@@ -159,7 +158,7 @@ def _outcomes(work: _Work[_Item], chunk: list[_Item]) -> list[tuple[int, Mapping
     return [
         (
             places[id(item)],
-            RagCircuitsError(_failure(found).message) if isinstance(found, Exception) else found,
+            RagCircuitsError(Failure.of(found).error) if isinstance(found, Exception) else found,
         )
         for item, found in work(chunk)
     ]

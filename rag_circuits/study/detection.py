@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['PROTOCOLS', 'score_detectors', 'labelled_answers']
 
-# %% ../../nbs/api/study/detection.ipynb #accb25aa
+# %% ../../nbs/api/study/detection.ipynb #74ceec02
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -14,7 +14,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from ..core.errors import InputError, require_choice
+from ..core.errors import Failure, InputError, require_choice
 from ..core.example import Example
 from ..detection.features import RISK_FEATURES, risk_features
 from ..detection.risk import prompt_kind, setting_of
@@ -26,7 +26,7 @@ from ..models.generation import Response
 from ..models.grading import is_correct
 from ..models.loading import Model
 from ..models.prompts import Style
-from ..runs.map import Failure, progress, run_map
+from ..runs.map import progress, run_map
 from ..runs.store import Store, make_key
 
 # %% ../../nbs/api/study/detection.ipynb #5afbf12b
@@ -104,7 +104,7 @@ def _read(model: Model, examples: Sequence[Example], style: Style) -> list[dict[
 
     return run_map(examples, work, store=Store("risk_features"), key=key, label="Reading")
 
-# %% ../../nbs/api/study/detection.ipynb #c1cca9e8
+# %% ../../nbs/api/study/detection.ipynb #e96227a7
 def _label(example: Example, response: Response) -> tuple[bool | None, list[bool] | None]:
     given, spans = example.metadata.get("correct"), example.metadata.get("spans")
     if spans is not None and example.answer is not None:
@@ -120,9 +120,7 @@ def labelled_answers(
     "The answers with their features and labels, and why each of the others was left out."
     records, found = _read(model, examples, style), {}
     left = {
-        e.id: record.message
-        for e, record in zip(examples, records, strict=True)
-        if isinstance(record, Failure)
+        e.id: record.error for e, record in zip(examples, records, strict=True) if isinstance(record, Failure)
     }
     read = [
         (e, record) for e, record in zip(examples, records, strict=True) if not isinstance(record, Failure)

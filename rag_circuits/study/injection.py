@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['sweep_rows', 'known_share', 'Case', 'sweep_cases', 'prompt_of', 'joint_rows']
 
-# %% ../../nbs/api/study/injection.ipynb #8eb386e9
+# %% ../../nbs/api/study/injection.ipynb #e66e295f
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 from ..confabulation.injection import acceptance_probes, control_facts, injection_arms
+from ..core.errors import Failure
 from ..core.example import Example, OwnPrompt, Passage
 from ..core.prompt import Control, Prompt
 from ..detection.features import credit_features
@@ -22,7 +23,7 @@ from ..models.generation import Response, generate
 from ..models.grading import is_correct
 from ..models.loading import Model
 from ..models.prompts import PROMPT_VERSION, Style, build_prompt
-from ..runs.map import Failure, run_map
+from ..runs.map import run_map
 from ..runs.store import Store, make_key
 from .escalation import Asker
 from .first_paper import GRAPH_FEATURES
@@ -111,7 +112,7 @@ def _with_facts(response: Response, marked: Prompt) -> Response:
         response, prompt=replace(whole, regions=regions, passage=passage, n_passages=marked.n_passages)
     )
 
-# %% ../../nbs/api/study/injection.ipynb #169ffd46
+# %% ../../nbs/api/study/injection.ipynb #d98e3f49
 _STYLE = Style(prompt="reasoning", reasoning_tokens=40, answer_tokens=40)
 
 
@@ -148,7 +149,7 @@ def joint_rows(model: Model, asker: Asker, cases: Sequence[Case]) -> pd.DataFram
     records, answers = run_map(cases, work, store=Store("joint"), key=key, label=None), list[Answer]()
     for case, record in zip(cases, records, strict=True):
         reply = (
-            Reply(problem=record.message)
+            Reply(problem=record.error)
             if isinstance(record, Failure)
             else Reply(record["text"], cut_off=record["cut_off"])
         )

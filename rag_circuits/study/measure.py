@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Measurement', 'measure']
 
-# %% ../../nbs/api/study/measure.ipynb #15f140cf
+# %% ../../nbs/api/study/measure.ipynb #ed439a67
 import hashlib
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -14,7 +14,7 @@ from typing import Any
 
 import pandas as pd
 
-from ..core.errors import InputError, RagCircuitsError
+from ..core.errors import Failure, InputError, RagCircuitsError
 from ..core.example import Example
 from ..core.prompt import Control, Region
 from ..explainer.cache import answer_key, responses
@@ -23,7 +23,7 @@ from ..models.grading import JUDGE_VERSION, Judge, contains
 from ..models.loading import Model
 from ..models.prompts import PROMPT_VERSION, Style
 from ..runs.executors import Executor, spread
-from ..runs.map import Failure, run_map
+from ..runs.map import run_map
 from ..runs.store import Store, make_key
 from ..tracing.method import TRACE_VERSION
 
@@ -72,7 +72,7 @@ def _frame(
     rows = pd.DataFrame([{**about[i], **row} for i, (_, record) in enumerate(done) for row in record["rows"]])
     return rows.astype({"correct": "boolean", "contains_gold": "boolean"})
 
-# %% ../../nbs/api/study/measure.ipynb #a9fb2767
+# %% ../../nbs/api/study/measure.ipynb #05edee74
 def measure(
     name: str,
     measurement: Measurement,
@@ -112,7 +112,7 @@ def measure(
     asked = [item for item in asked if item[0].id in own_ids]
     records = run_map(asked, spread(work, executor), store=Store(name), key=key, label=name)
     results = list(zip(asked, records, strict=True))
-    failed = {item[0].id: result.message for item, result in results if isinstance(result, Failure)}
+    failed = {item[0].id: result.error for item, result in results if isinstance(result, Failure)}
     if failed:
         first = next(iter(failed.values()))
         summary = f"{name}: {len(failed)} of {len(own_ids)} questions failed, first with: {first}"
