@@ -1,4 +1,5 @@
 import json
+import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -158,6 +159,38 @@ def test_the_viewers_list_keeps_other_graphs(tmp_path):
         export_graph(graph, tmp_path / f"{name}.json")
     listed = json.loads((tmp_path / "graph-metadata.json").read_text())["graphs"]
     assert [(entry["slug"], entry["scan"]) for entry in listed] == [("b", "unknown"), ("a", "invented")]
+
+
+@pytest.mark.parametrize(
+    ("model", "scan"),
+    [
+        ("HuggingFaceTB/SmolLM2-1.7B-Instruct", "smollm2-1-7b-instruct"),
+        ("/models/my llama (2)/", "my-llama-2"),
+        ("C:\\models\\gpt2", "gpt2"),
+        ("模型", "unknown"),
+    ],
+)
+def test_the_default_names_are_ones_that_neuronpedia_accepts(model, scan, tmp_path):
+    export_graph(TOKENS.with_info(model=model), tmp_path / "run 1.2é.json")
+    found = json.loads((tmp_path / "run 1.2é.json").read_text())["metadata"]
+    assert found["scan"] == scan
+    assert re.fullmatch("[a-zA-Z0-9_-]+", found["slug"])  # the server's rule, for the scan too
+    [listed] = json.loads((tmp_path / "graph-metadata.json").read_text())["graphs"]
+    assert listed["slug"] == "run 1.2é"  # circuit-tracer's viewer opens the file of that name
+
+
+def test_units_are_not_passed_off_as_a_published_sets():
+    graph = GRAPHS["feature"].with_info(model="google/gemma-2-2b", basis="neurons")
+    assert to_neuronpedia(graph)["metadata"]["scan"] == "gemma-2-2b-neurons"
+
+
+def test_the_scan_can_be_set_but_only_to_what_neuronpedia_accepts(tmp_path):
+    for scan in ("google/gemma-2-2b", "llama3.1", "gpt2\n", ""):
+        with pytest.raises(InputError, match="only letters, digits"):
+            export_graph(TOKENS, tmp_path / "g.json", scan=scan)
+    assert not list(tmp_path.iterdir())
+    export_graph(TOKENS, tmp_path / "g.json", scan="gemma-2-2b")
+    assert json.loads((tmp_path / "g.json").read_text())["metadata"]["scan"] == "gemma-2-2b"
 
 
 def test_a_foreign_list_is_left_alone(tmp_path):
