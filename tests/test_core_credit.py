@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from rag_circuits.core.credit import Credit, shares_of
+from rag_circuits.core.credit import Credit, shares_by_row, shares_of
 from rag_circuits.core.prompt import Prompt, Region
 
 REGIONS = (Region.TEMPLATE, *[Region.PASSAGE] * 3, Region.QUESTION, Region.TEMPLATE)
@@ -12,6 +12,11 @@ def test_shares_are_signed_sums_without_the_sink():
     shares = shares_of(PROMPT, np.array([99.0, 7, -2, -3, 1, 1]))
     assert (shares.passages, shares.scale) == ((0.5, 0, -0.3), 10)
     assert shares.regions == {"template": 0.1, "system": 0, "history": 0, "question": 0.1, "answer": 0}
+
+
+def test_each_row_has_its_own_shares():
+    rows = np.array([[9, 1, 1, 2, 0, 0], [9, 0, 0, -1, 3, 0]], np.float16)
+    assert [shares.passages for shares in shares_by_row(PROMPT, rows)] == [(0.5, 0, 0.5), (0, 0, -0.25)]
 
 
 def test_bias_and_error_are_part_of_a_tokens_credit():

@@ -24,6 +24,7 @@ from tiny_models import (
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from rag_circuits.core.credit import shares_by_row
 from rag_circuits.core.errors import InputError, ModelError
 from rag_circuits.core.example import Example, Passage
 from rag_circuits.core.graph import NodeKind
@@ -185,17 +186,22 @@ def test_the_sweep_gives_the_same_edges_in_many_small_rounds(monkeypatch):
 
 @pytest.mark.parametrize("view", ["layer", "token"])
 @pytest.mark.parametrize("kind", ["flow", "direct"])
-def test_pruning_the_heaviest_edges_equals_pruning_them_all(kind, view):
-    tape = record(pair("llama")[1].network, random_ids(70))
-    target = span_target(tape, range(64, 70))
-    builders = [
-        FlowGraph(tape, target, limit) if kind == "flow" else DirectGraph(tape, target, Neurons, limit)
-        for limit in (None, 100)
-    ]
-    backward(tape, target, Neurons, watch=builders, flow=True)
-    full, held = (b.graph(view) if kind == "flow" else b.graph(view, 50) for b in builders)
+@pytest.mark.parametrize("family", ["llama", "gemma2"])  # in a sliding window, a strip may not see the sink
+def test_pruning_the_heaviest_edges_equals_pruning_them_all(family, kind, view):
+    tape = record(pair(family)[1].network, random_ids(LONG))
+    target = span_target(tape, range(LONG - 6, LONG))
+
+    def build(limit):
+        if kind == "flow":
+            flow = FlowGraph(tape, target, limit, view)
+            backward(tape, target, Neurons, watch=[flow.add_layer], watch_flow=[flow.add_strip])
+            return flow.graph()
+        backward(tape, target, Neurons, watch=[direct := DirectGraph(tape, target, Neurons, limit)])
+        return direct.graph(view, 50)
+
+    full, held = build(None), build(100)
     assert (~held.edges["residual"]).sum() == 100 < len(full.edges)
-    for share, cap in [(0.1, None), (0.3, 100), (0.99, 100), (1.0, 7)]:
+    for share, cap in [(0.05, None), (0.3, 100), (0.99, 100), (1.0, 7)]:
         expected, ours = (prune(graph, share=share, max_edges=cap) for graph in (full, held))
         assert labelled(ours) == labelled(expected)
         assert ours.info["kept_share"] == pytest.approx(expected.info["kept_share"], rel=1e-5)
@@ -341,8 +347,81 @@ def test_memory_does_not_hold_the_layers_attention_patterns(graph, patterns):
     assert 4 * length**2 < memory.peak < patterns * 4 * heads * length**2
 
 
-def test_a_real_model_conserves_its_target():
-    model = load_model("HuggingFaceTB/SmolLM2-135M-Instruct", device="cpu", dtype="float32")
+def peak_bytes(model, prompt):
+    with PeakMemory() as memory:
+        trace(model, prompt, by_token=True, by_sentence=True)
+    return memory.peak
+
+
+def test_memory_grows_in_proportion_to_the_prompt():
+    model = load_model(random_hf("llama", num_hidden_layers=2, max_position_embeddings=4096))
+    short, long = (peak_bytes(model, answered(random_ids(length))) for length in (400, 4000))
+    assert long < min(11 * short, 4000**2 * 4 / 2)
+
+
+def test_a_long_answers_logits_are_never_held_at_once(monkeypatch):
+    model, prompt = load_model(random_hf("llama", vocab_size=20_000)), answered(random_ids(220), response=200)
+    whole = trace(model, prompt)
+    monkeypatch.setattr("rag_circuits.tracing.targets.LOGIT_ROWS", 16)
+    assert peak_bytes(model, prompt) < 200 * 20_000 * 4 / 2
+    assert_close(trace(model, prompt).credit.tokens, whole.credit.tokens)
+
+
+def in_sentences(length, response, each):
+    "A prompt whose response has a line break after every `each` tokens; the last line is the final answer."
+    prompt = answered(random_ids(length), response, final=each)
+    ends = range(length - response + each - 1, length, each)
+    return replace(prompt, pieces=tuple(p + "\n" * (t in ends) for t, p in enumerate(prompt.pieces)))
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
+@pytest.mark.parametrize("graph", ["flow", "direct"])
+def test_a_sentences_sources_are_the_flow_into_the_positions_that_chose_its_tokens(family, graph):
+    model, prompt, flows = pair(family)[1], in_sentences(LONG, 90, 30), []
+    plain = trace(model, prompt, watch=[lambda layer: flows.append(layer.flow)])
+    flow = sum(flows).numpy() * (np.arange(LONG) > 0)
+    found = trace(model, prompt, Method(graph=graph, nodes=2), by_sentence=True)
+    assert_close(found.sources.sentences, flow[59:149].reshape(3, 30, LONG).sum(1))
+    assert (found.credit.tokens == plain.credit.tokens).all()
+    assert found.sources.tokens.shape == plain.sources.sentences.shape == (0, LONG)
+
+
+def test_all_sentences_come_from_one_backward_pass(monkeypatch):
+    prompt, calls, effects = in_sentences(100, 80, 4), [], Neurons.effects
+    monkeypatch.setattr(Neurons, "effects", lambda *args: calls.append(1) or effects(*args))
+    found = trace(pair("llama")[1], prompt, by_token=True, by_sentence=True)
+    assert (found.sources.sentences.shape, len(calls)) == ((20, 100), 3)
+
+
+def test_only_sentences_in_the_target_have_sources():
+    model, prompt = pair("llama")[1], in_sentences(40, 12, 4)
+
+    def rows(prompt, target):
+        return trace(model, prompt, Method(target=target), by_sentence=True).sources.sentences
+
+    assert rows(prompt, "answer").any(1).tolist() == [False, False, True]
+    assert rows(prompt, "next").shape == (0, 40)
+    single = in_sentences(40, 12, 12)
+    assert_close(rows(single, "grounded"), [trace(model, single).credit.tokens])
+
+
+@pytest.fixture(scope="module")
+def real_model():
+    return load_model("HuggingFaceTB/SmolLM2-135M-Instruct", device="cpu", dtype="float32")
+
+
+def test_a_real_model_finds_each_sentences_passage(real_model):
+    facts = ["Hesby is a port on the Aul.", "Tarnwick has a wool fair in May.", "Orla Quenby makes glass."]
+    answer = "The wool fair is in May. Glass is made by Orla Quenby. The Aul flows past Hesby."
+    prompt = build_prompt(
+        real_model.tokenizer, Example("x", "What is known?", tuple(map(Passage, facts)), answer)
+    )
+    rows = trace(real_model, prompt, by_sentence=True).sources.sentences
+    assert [np.argmax(shares.passages) for shares in shares_by_row(prompt, rows)] == [1, 2, 0]
+
+
+def test_a_real_model_conserves_its_target(real_model):
+    model = real_model
     prompt = build_prompt(model.tokenizer, EXAMPLE)
     expected = span_value(model.hf, list(prompt.ids), prompt.final)
     assert trace(model, prompt, Method(target="response")).credit.tokens.sum() == pytest.approx(
