@@ -3,11 +3,13 @@
 import json
 import math
 import os
+import pickle
 import socket
 import subprocess
 import sys
 import threading
 import time
+from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
@@ -21,6 +23,13 @@ from rag_circuits.models.endpoint import Endpoint
 from rag_circuits.models.grading import Judge
 
 pytestmark = pytest.mark.usefixtures("empty_cache")
+KEY, OTHER = "made-up-key-123", "made-up-for-this-server"
+
+
+@pytest.fixture(autouse=True)
+def no_openai_settings(monkeypatch):
+    for name in [name for name in os.environ if name.startswith("OPENAI_")]:
+        monkeypatch.delenv(name)
 
 
 def said(text, tokens=None, finish="stop"):
@@ -49,12 +58,15 @@ def serve():
             def do_POST(self):
                 body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
                 with lock:
-                    seen.append(body | {"key": self.headers["Authorization"]})
+                    headers = {name.lower(): value for name, value in self.headers.items()}
+                    seen.append(body | {"key": headers.get("authorization"), "headers": headers})
                     number = len(seen)
                 if found := reply(body, number):
                     self.send_response(found[0])
                     self.send_header("Content-Type", "application/json")
                     self.send_header("Retry-After-Ms", "20")
+                    for name, value in found[2:]:
+                        self.send_header(name, value)
                     self.end_headers()
                     self.wfile.write(json.dumps(found[1]).encode())
 
@@ -135,7 +147,8 @@ def test_missing_log_probabilities_stay_missing(serve):
         )
 
     chat, seen = serve(picky)
-    [found] = answer(chat, [Query("Where?")])
+    with pytest.warns(UserWarning, match="rejects logprobs, so"):
+        [found] = answer(chat, [Query("Where?")])
     assert found.text == "Leeds" and math.isnan(found.log_prob) and self_rating(chat, [found]) == [0.75]
     assert len(seen) == 4 and "max_completion_tokens" in seen[-1]
 
@@ -146,18 +159,161 @@ def test_a_reply_without_the_marker_is_asked_for_its_short_answer(serve):
     assert (found.sentence, found.text) == ("She was born in Leeds.", "Leeds")
 
 
-def test_the_key_is_sent_and_never_stored_or_shown(serve, monkeypatch, empty_cache):
-    monkeypatch.setenv("OPENAI_API_KEY", key := "made-up-key-123")
-    replies = {1: said("Leeds"), 2: refused(400, f"too long for {key}"), 3: refused(401, f"bad {key}")}
-    chat, seen = serve(lambda _, n: replies[n], concurrency=1)
-    good, bad = ask(chat, requests(2))
-    with pytest.raises(ModelError, match="refused the key; set OPENAI_API_KEY") as error:
+def test_the_key_is_sent_and_never_stored_or_shown(serve, empty_cache):
+    replies = [said("Leeds"), refused(400, f"too long for {KEY}"), said(f"Invalid key {KEY}")]
+    chat, seen = serve(lambda _, n: [*replies, refused(401, f"bad {KEY}")][n - 1], concurrency=1, api_key=KEY)
+    good, bad, echoed = ask(chat, requests(3))
+    with pytest.raises(ModelError, match=r"refused the API key \(HTTP 401: bad \[key\]") as error:
         ask(chat, requests(2))
-    assert seen[0]["key"] == f"Bearer {key}" and good.text == "Leeds" and "too long" in bad.problem
+    assert seen[0]["key"] == f"Bearer {KEY}" and good.text == "Leeds" and "too long" in bad.problem
     stored = "".join(file.read_text() for file in empty_cache.rglob("*.json"))
-    assert "Leeds" in stored and key not in f"{stored}{bad}{error.value}{chat}{chat.identity}"
-    with pytest.raises(InputError, match="put its key in"):
-        Endpoint("m", f"http://me:{key}@127.0.0.1/v1")
+    shown = [bad, echoed, chat, chat.identity, error.getrepr(funcargs=True), error.value.__context__]
+    assert "Leeds" in stored and KEY not in f"{stored}{[str(thing) for thing in shown]}"
+
+
+@pytest.mark.parametrize(
+    ("url", "options"),
+    [
+        (f"http://me:{KEY}@127.0.0.1/v1", {}),
+        (f"http://127.0.0.1/v1?key={KEY}", {}),
+        (f"http://127.0.0.1/v1#{KEY}", {}),
+        (f"me:{KEY}@127.0.0.1/v1", {}),
+        (f"http://127.0.0.1:{KEY}/v1", {}),
+        ("http://127.0.0.1/v1", {"key_variable": KEY}),
+        ("http://127.0.0.1/v1", {"api_key": f"{KEY}\nmore"}),
+    ],
+)
+def test_a_misplaced_key_is_refused_without_being_quoted(url, options):
+    with pytest.raises(InputError) as error:
+        assert Endpoint("m", url, **options).has_key
+    assert KEY not in str(error.value)
+
+
+@pytest.mark.parametrize(
+    ("url", "trusted"),
+    [
+        ("https://api.openai.com/v1", True),
+        ("https://API.OpenAI.com:443/v1/", True),
+        ("http://api.openai.com/v1", False),
+        ("https://api.openai.com:8443/v1", False),
+        ("https://api.openai.com.example/v1", False),
+        ("https://proxy.example/api.openai.com/v1", False),
+        ("https://proxy.example/team/v1/", True),
+        ("https://proxy.example/team/v12", False),
+        ("https://proxy.example/team/v1/../../other", False),
+        ("https://proxy.example/team", False),
+        ("http://proxy.example/team/v1", False),
+    ],
+)
+def test_which_addresses_may_have_the_openai_key(monkeypatch, url, trusted):
+    "`has_key` makes no request."
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    monkeypatch.setenv("OPENAI_BASE_URL", "https://proxy.example/team/v1")
+    assert Endpoint("m", url).has_key == Endpoint("m", url, "A_VARIABLE_THAT_IS_NOT_SET").has_key == trusted
+
+
+def test_openai_settings_reach_only_the_address_that_they_are_for(serve, monkeypatch):
+    for name in ("API_KEY", "ADMIN_KEY", "ORG_ID", "PROJECT_ID"):
+        monkeypatch.setenv(f"OPENAI_{name}", KEY)
+    monkeypatch.setenv("MY_SERVER_KEY", f"{OTHER}\n")
+    home, at_home = serve(lambda *_: said("Leeds"))
+    monkeypatch.setenv("OPENAI_BASE_URL", home.base_url)
+    ask(home, requests(1))
+    assert (at_home[0]["key"], at_home[0]["headers"]["openai-project"]) == (f"Bearer {KEY}", KEY)
+    monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", f"X-Gateway: {KEY}\nAuthorization: Bearer {KEY}")
+    for options, key in [
+        ({}, "none"),
+        ({"api_key": OTHER}, OTHER),
+        ({"key_variable": "MY_SERVER_KEY"}, OTHER),
+    ]:
+        chat, seen = serve(lambda *_: said("Leeds"), **options)
+        sent_to_a_worker = pickle.dumps(chat)
+        ask(pickle.loads(sent_to_a_worker), requests(1))
+        assert seen[0]["key"] == f"Bearer {key}" and KEY not in json.dumps(seen)
+        assert (b"made-up" in sent_to_a_worker) == ("api_key" in options)
+
+
+def test_a_redirect_is_reported_and_not_followed(serve):
+    elsewhere, seen = serve(lambda *_: said("Leeds"))
+    chat, _ = serve(lambda *_: (307, {}, ("Location", f"{elsewhere.base_url}/chat/completions")), api_key=KEY)
+    with pytest.raises(ModelError, match=f"redirects to {elsewhere.base_url}"):
+        ask(chat, requests(1))
+    assert not seen
+
+
+def echoes_the_request(name, body):
+    return 422, {"detail": [{"input": body, "loc": ["body", name], "msg": "Extra inputs are not permitted"}]}
+
+
+@pytest.mark.parametrize(
+    ("option", "error"),
+    [
+        ("temperature", refused(400, "Unsupported value: 'temperature' does not support 0 with this model.")),
+        ("temperature", (400, {"error": {"message": "Unsupported parameter", "param": "temperature"}})),
+        ("temperature", echoes_the_request),
+        ("seed", (400, [{"error": {"message": 'Invalid JSON payload received. Unknown name "seed"'}}])),
+        ("seed", refused(500, "Unsupported param: seed")),
+        ("top_logprobs", refused(400, "top_logprobs must be at most 3")),
+        ("logprobs", refused(403, "Your API key is not allowed to request logprobs from this model")),
+        ("logprobs", refused(403, "Log probabilities are not available")),
+        ("logprobs", refused(403, "Not authorized")),
+        ("logprobs", (200, {"error": {"code": 400, "message": "logprobs are not supported"}})),
+    ],
+)
+def test_a_rejected_option_is_left_out_and_no_other(serve, option, error):
+    def picky(body, _):
+        return said("Leeds") if option not in body else error(option, body) if callable(error) else error
+
+    chat, seen = serve(picky, concurrency=1)
+    with pytest.warns(UserWarning, match=f"rejects {option}, so"):
+        replies = ask(chat, [replace(request, choices=("1",)) for request in requests(3)])
+    assert [reply.text for reply in replies] == ["Leeds"] * 3 and len(seen) == 4
+    assert set(seen[0]) - set(seen[-1]) == {option} | ({"top_logprobs"} if option == "logprobs" else set())
+
+
+def test_a_server_that_rejects_every_option_still_answers(serve):
+    def bare(body, _):
+        extra = set(body) - {"model", "messages"}
+        return refused(400, f"unknown field {min(extra)}") if extra else said("Leeds")
+
+    with pytest.warns(UserWarning, match="logprobs, max_completion_tokens, seed, temperature"):
+        assert ask(serve(bare)[0], requests(1))[0].text == "Leeds"
+
+
+def test_an_error_that_only_mentions_an_option_changes_no_later_request(serve):
+    def reply(body, _):
+        errors = {"Question 0?": "max_tokens exceeds the context length", "Question 1?": "no seed phrases"}
+        error = errors.get(body["messages"][1]["content"])
+        return refused(400, error) if error else said("Leeds")
+
+    chat, seen = serve(reply, concurrency=1)
+    problems = [reply.problem for reply in ask(chat, requests(3))]
+    assert problems == ["HTTP 400: max_tokens exceeds the context length", "HTTP 400: no seed phrases", None]
+    assert set(seen[-1]) == set(seen[0])
+
+
+@pytest.mark.parametrize(
+    ("error", "cause"),
+    [
+        ((400, [{"error": {"message": "API key not valid."}}]), "needs an API key.*not valid.*in JUDGE_KEY"),
+        (refused(400, "Missing Authorization header"), "needs an API key"),
+        (refused(401, ""), "needs an API key"),
+        (refused(403, "This region is not supported"), r"failed \(HTTP 403: This region"),
+        (refused(400, "The model `m` does not exist"), r"failed \(HTTP 400: The model `m` does not exist"),
+        (refused(404, "No such route"), "HTTP 404: No such route"),
+        ((200, {"error": {"code": 402, "message": "Out of credit"}}), "Out of credit"),
+    ],
+)
+def test_an_error_that_no_request_escapes_stops_the_run_with_its_cause(serve, error, cause):
+    chat, seen = serve(lambda *_: error, concurrency=1, key_variable="JUDGE_KEY")
+    with pytest.raises(ModelError, match=cause):
+        ask(chat, requests(9))
+    assert len(seen) <= 2
+
+
+def test_a_reply_that_is_withheld_says_why(serve):
+    [reply] = ask(serve(lambda *_: said(None, finish="content_filter"))[0], requests(1))
+    assert "content filter" in reply.problem
 
 
 def test_a_judge_that_fails_leaves_the_answer_unlabelled(serve):

@@ -9,6 +9,7 @@ from tiny_models import (
     SIZES,
     answered,
     assert_close,
+    log_probs,
     pair,
     random_hf,
     random_ids,
@@ -18,7 +19,7 @@ from tiny_models import (
 
 from rag_circuits.core.errors import InputError, ModelError
 from rag_circuits.models.architectures import TESTED
-from rag_circuits.models.forward import Tape, feed, log_probs, record, step
+from rag_circuits.models.forward import Tape, feed, record, step
 from rag_circuits.models.generation import Response
 from rag_circuits.models.loading import load_model
 from rag_circuits.tracing.method import Method

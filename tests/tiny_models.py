@@ -7,6 +7,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from rag_circuits.core.prompt import Prompt, Region
+from rag_circuits.models.forward import Tape, feed
 from rag_circuits.models.loading import load_model
 from rag_circuits.transcoders.sets import TranscoderSet
 
@@ -109,6 +110,13 @@ def centred_logits(hf, ids):
     ):
         hf(torch.tensor([ids]), use_cache=False)
     return seen[0] - seen[0].mean(-1, keepdim=True)
+
+
+def log_probs(network, ids, positions):
+    "The log-probability of the token at each of `positions`, from one plain pass of ours."
+    at = torch.tensor(positions)
+    logits = network.logits(feed(Tape(network, len(ids)), ids)[at - 1])
+    return logits.log_softmax(-1)[range(len(at)), torch.tensor(ids)[at]]
 
 
 def span_value(hf, ids, span):
