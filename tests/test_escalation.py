@@ -35,12 +35,12 @@ def test_our_arrays_predict_as_scikit_learn_does(monkeypatch):
     )
     x = np.random.default_rng(0).normal(size=(200, 5))
     fitted = trees.fit_trees(x[:100], x[:100, 0] * x[:100, 1] > 0.2)
-    assert trees.predict(fitted, x) == pytest.approx(made[0].predict_proba(x)[:, 1])
+    assert trees.predict_trees(fitted, x) == pytest.approx(made[0].predict_proba(x)[:, 1])
 
 
 @pytest.mark.parametrize("signal", [True, False])
 def test_a_router_beats_random_only_where_there_is_something_to_learn(signal):
-    scores = routing_scores(rows := planted(signal), out_of_fold(rows, ["x"])["escalate"])
+    scores = routing_scores(rows := planted(signal), out_of_fold(rows, ["x"], folds=2)["escalate"])
     assert (scores["over random"].low > 0) == signal and (scores["gap closed"].value > 0.9) == signal
 
 

@@ -8,7 +8,9 @@ import pytest
 from matplotlib.text import Text
 
 from rag_circuits.core.errors import InputError
+from rag_circuits.core.findings import CAUSES
 from rag_circuits.metrics.structure import SIX, Metric
+from rag_circuits.report.detection import confusion
 from rag_circuits.report.notebook import save_table
 from rag_circuits.report.structure import radar, structure_table
 from rag_circuits.report.style import CORRECT, WRONG, save_figure
@@ -173,5 +175,24 @@ def test_latex_is_escaped(tmp_path):
         r"\toprule",
         r"a\_b & n \\",
         r"\midrule",
-        r"50\% \& \$1 \textbackslash{}x\{\} & 2 \\",
+        r"50\% \& \$1 \textbackslash x\{\} & 2 \\",
     ]
+
+
+def test_latex_keeps_what_pandas_would_leave_unescaped_and_repeated_headings(tmp_path):
+    frame = pd.DataFrame([["[a] <b> |", None, 0.123456], ["*c", "d", np.nan]], columns=["x", "x", "p<1"])
+    assert save_table(frame, tmp_path, "t")[1].read_text().splitlines()[2:6] == [
+        r"x & x & p\textless{}1 \\",
+        r"\midrule",
+        r"{[}a] \textless{}b\textgreater{} \textbar{} & -- & 0.1235 \\",
+        r"{*}c & d & -- \\",
+    ]
+    assert r"x & x & p\textless{}1 \\" in save_table(frame.head(0), tmp_path, "t")[1].read_text()
+    assert r"\bottomrule" in save_table(pd.DataFrame(), tmp_path, "t")[1].read_text()
+
+
+def test_a_confusion_matrix_has_no_empty_column_for_dropped_evidence(monkeypatch):
+    monkeypatch.setitem(CAUSES, "evidence_dropped", "dropped")
+    rows = pd.DataFrame({"truth": ["memory", "none"], "cause": ["unknown", "none"]})
+    assert confusion(rows, "cause").shape == (2, len(CAUSES) - 1)
+    assert confusion(rows.assign(cause="evidence_dropped"), "cause")["dropped"].tolist() == [1, 1]

@@ -1,10 +1,16 @@
-"""The offline judge, on invented answers."""
+"""The judges, on invented answers."""
+
+import json
 
 import pytest
+from fake_chat import RuleChat
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rag_circuits.models.grading import contains, is_correct
+from rag_circuits.core.errors import ModelError
+from rag_circuits.core.example import Example
+from rag_circuits.models.chat import Reply
+from rag_circuits.models.grading import Judge, contains, is_correct
 
 EITHER = "Which is older, Hesby or Tarnwick?"
 _WORDS = ["Ines", "Marlow", "or", "the", "3", "May", "Club", ",", "(", "no", "北", ""]
@@ -85,3 +91,44 @@ def test_containment_needs_whole_words():
 def test_any_text_gets_a_verdict_and_matches_itself(answer, gold, question):
     assert is_correct(answer, [gold], question) in (True, False)
     assert is_correct(answer, [answer], question) or not answer.strip()
+
+
+def pairs(*answers):
+    return [(answer, Example("q", "Where?", gold="Leeds")) for answer in answers]
+
+
+def echoing(request):
+    "A judge's model that replies with the candidate, and fails on one that starts with `!`."
+    text = json.loads(request.messages[-1][1])["candidate"]
+    return Reply(problem=f"refused {text}") if text.startswith("!") else text
+
+
+@pytest.mark.parametrize("count", [1, 20])
+@pytest.mark.parametrize(
+    ("reply", "cause"), [(Reply(problem="no such region"), "no such region"), ("Sure!", "replied 'Sure!'")]
+)
+def test_a_judge_whose_every_request_fails_stops_with_the_cause(empty_cache, count, reply, cause):
+    asked = pairs(*map(str, range(count)))
+    with pytest.raises(ModelError, match=f"{count} of {count} answers.*{cause}"):
+        Judge(RuleChat(lambda _: reply))(asked)
+    assert Judge(RuleChat(lambda _: "Yes"))(asked) == [True] * count
+
+
+def test_a_few_failed_grades_are_counted_and_asked_again(empty_cache):
+    asked = pairs("Yes", "!long", "No.", "Maybe")
+    with pytest.warns(UserWarning, match="2 of 4 answers.*refused !long"):
+        assert Judge(RuleChat(echoing))(asked) == [True, None, False, None]
+    with pytest.warns(UserWarning, match="2 of 4 answers"):  # a resumed run, whose only requests fail
+        assert Judge(RuleChat(echoing))(asked) == [True, None, False, None]
+    mended = RuleChat(lambda _: "yes")
+    assert Judge(mended)(asked) == [True, True, False, True] and len(mended.asked) == 2
+
+
+def test_a_judge_that_has_worked_stops_only_when_many_fail_at_once(empty_cache):
+    judge = Judge(RuleChat(echoing))
+    assert judge([]) == [] and judge([("Yes", Example("q", "No gold?"))]) == [None]
+    assert judge(pairs("Yes")) == [True]
+    with pytest.warns(UserWarning, match="1 of 1 answers"):
+        assert judge(pairs("!")) == [None]
+    with pytest.raises(ModelError, match="12 of 12 answers"):
+        judge(pairs(*(f"!{n}" for n in range(12))))

@@ -7,7 +7,6 @@ from rag_circuits.core.errors import InputError
 from rag_circuits.core.example import Example, Passage
 from rag_circuits.core.text import names_in, normalise
 from rag_circuits.retrieval import graph as entities
-from rag_circuits.retrieval import search as bm25
 from rag_circuits.retrieval.corpus import Corpus, read_corpus, recall
 from rag_circuits.retrieval.graph import GraphRetriever, IterativeRetriever
 from rag_circuits.retrieval.search import BM25Retriever, DenseRetriever, Encoder
@@ -52,9 +51,10 @@ def test_bm25_scores_are_the_librarys():
 
 def test_indexes_are_built_once_for_each_corpus(monkeypatch):
     before = [retriever.search(QUESTION) for retriever in retrievers(Corpus(CHAIN + OTHERS))]
-    monkeypatch.setattr(bm25.bm25s, "BM25", None)
-    monkeypatch.setattr(entities, "entities_in", None)
-    again = retrievers(Corpus(OTHERS + CHAIN))
+    with monkeypatch.context() as patch:
+        patch.setattr(bm25s, "BM25", None)
+        patch.setattr(entities, "entities_in", None)
+        again = retrievers(Corpus(OTHERS + CHAIN))
     assert again[0].encoder.texts == 0 and [r.search(QUESTION) for r in again] == before
     assert DenseRetriever(Corpus(CHAIN), WordEncoder()).encoder.texts == 2
 

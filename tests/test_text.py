@@ -1,0 +1,52 @@
+"""Words and sentences, and the checks on evidence that are built on them."""
+
+import pytest
+
+from rag_circuits.core.example import Example, Passage
+from rag_circuits.core.text import content_words, normalise, sentences, words_in
+from rag_circuits.diagnosis import evidence
+from rag_circuits.diagnosis.evidence import check_citations, holders, is_a_step
+from rag_circuits.models.grading import answer_words
+
+
+def test_each_normaliser_adds_its_own_step_to_the_one_splitter():
+    text = "The third STRASSE/Straße, ２ cafés: 8,211.5"
+    assert words_in(text) == ["the", "third", "strasse", "strasse", "２", "cafés", "8", "211", "5"]
+    assert normalise(text) == "the third strasse strasse 2 cafés 8 211 5"
+    assert content_words(text) == {"third", "strasse", "cafés", "211"}
+    assert answer_words(text) == ["3", "strasse", "strasse", "2", "cafes", "8211.5"]
+
+
+def test_punctuation_alone_is_no_sentence():
+    assert sentences("! ! One. ? Two. ! !") == ["! ! One. ", "? Two. ! !"]
+
+
+def chain(length):
+    "Each passage is about one place, and leads to the next. The last has the gold answer."
+    passages = [Passage(f"It lies beside Place{n + 1}x.", f"Place{n}x") for n in range(length)]
+    return Example("1", "Where does the road from Place0x end?", tuple(passages), gold=f"Place{length}x")
+
+
+@pytest.fixture
+def split(monkeypatch):
+    "The texts that `evidence` splits into words."
+    texts = []
+    for name in ("answer_words", "words_in"):
+        real = getattr(evidence, name)
+        monkeypatch.setattr(evidence, name, lambda text, *a, real=real: texts.append(text) or real(text, *a))
+    return texts
+
+
+def test_a_long_chain_is_followed_with_each_passage_read_once(split):
+    example = chain(500)
+    assert is_a_step(example, "Place1x")
+    assert len(split) <= 2 * 500 + 2
+    assert not is_a_step(example, "Elsewhere")
+    assert holders(example, ["Place7x", "Place500x"]) == [6, 7, 499]
+
+
+def test_many_citations_read_each_passage_once(split):
+    passages = [*chain(499).passages, Passage("It lies beside Place1x. So they say.")]
+    found = check_citations([f"It is [{n + 1}]." for n in range(200)], [[0] * 499 + [1]] * 200, passages)
+    assert [citation.status for citation in found] == ["credited"] + ["uncredited"] * 199
+    assert len(split) == 500
