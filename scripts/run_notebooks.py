@@ -7,6 +7,7 @@ before each, which frees the last one's model; nbdev-test would keep them all in
 import argparse
 import os
 import sys
+import time
 from pathlib import Path
 
 import nbformat
@@ -15,6 +16,8 @@ from nbclient import NotebookClient
 from nbclient.exceptions import CellExecutionError
 
 from rag_circuits.study.runner import RESET
+
+SLOWEST = 15
 
 
 def run(path: Path, kernel: KernelManager, store: bool) -> bool:
@@ -47,16 +50,22 @@ def main() -> int:
     found = [path for given in args.paths for path in (sorted(given.rglob("*.ipynb")) or [given])]
     paths = [path for path in found if ".ipynb_checkpoints" not in path.parts]
     os.environ |= {"TQDM_DISABLE": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
-    kernel, failed = KernelManager(), []
+    kernel, failed, seconds = KernelManager(), [], {}
     kernel.kernel_spec.argv[:] = [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
     kernel.start_kernel(extra_arguments=["--IPKernelApp.log_level=CRITICAL"])
     try:
         for path in paths:
             print(path, flush=True)
+            start = time.monotonic()
             failed += [] if run(path, kernel, args.store) else [path]
+            seconds[path] = time.monotonic() - start
     finally:
         kernel.shutdown_kernel(now=True)
-    print(*(f"FAILED {path}" for path in failed), sep="\n")
+    print("The slowest notebooks:")
+    for path in sorted(seconds, key=seconds.get, reverse=True)[:SLOWEST]:
+        print(f"{seconds[path]:6.1f} s  {path}")
+    for path in failed:
+        print(f"FAILED {path}")
     print(f"notebooks: {len(paths) - len(failed)} passed, {len(failed)} failed")
     return int(bool(failed))
 

@@ -10,9 +10,15 @@ from rag_circuits.escalation.routers import FEATURES
 from rag_circuits.models.chat import LocalChat
 from rag_circuits.models.generation import generate
 from rag_circuits.models.prompts import conversation_ids
-from rag_circuits.study.escalation import Asker
-from rag_circuits.study.first_paper import GRAPH_FEATURES, joint_claims
-from rag_circuits.study.injection import _STYLE, joint_rows, prompt_of, sweep_cases
+from rag_circuits.study.injection import (
+    _STYLE,
+    GRAPH_FEATURES,
+    joint_claims,
+    joint_rows,
+    prompt_of,
+    sweep_cases,
+)
+from rag_circuits.study.measure import Asker
 from rag_circuits.tracing.trace import trace
 
 POOL = make_chains("known", 3)

@@ -9,8 +9,8 @@ from nbclient import NotebookClient
 from nbformat.v4 import new_code_cell, new_notebook
 
 from rag_circuits.core.errors import InputError, RagCircuitsError
-from rag_circuits.study import profiles
-from rag_circuits.study import runner as lanes
+from rag_circuits.runs.rows import ACCESS_LOG, read_access_log
+from rag_circuits.study import profiles, runner
 from rag_circuits.study.profiles import plan
 from rag_circuits.study.runner import open_kernel, reproduce
 
@@ -210,24 +210,34 @@ def test_a_failing_notebook_names_its_cause_and_its_copy(project, body, cause):
 
 DRAWING = """
 import pandas as pd
-from rag_circuits.report.notebook import save_table
-from rag_circuits.study.results import load_results, save_results
+from rag_circuits.runs.rows import log_access, read_rows, write_rows
 assert "left_over" not in globals()
 left_over = True
-save_results(pd.DataFrame({"x": [1]}), out, "NAME", revision="r", dtype="float32")
-save_table(load_results(f"{out}/results", "NAME"), out, "NAME")
+write_rows(rows := f"{out}/results/NAME.parquet", pd.DataFrame({"x": [1]}), {"revision": "r"})
+read_rows(rows)
+log_access("saved", f"{out}/tables/NAME.csv")
 """
 
 
+def test_saving_a_table_and_loading_rows_are_logged(project, monkeypatch):
+    from rag_circuits.report.notebook import save_table
+    from rag_circuits.study.results import load_results
+
+    monkeypatch.setenv(ACCESS_LOG, str(project / "log"))
+    save_table(load_results("", "cases")[["id"]], project, "one")
+    events = [(event, path.name) for event, path in read_access_log(project / "log")]
+    assert events == [("read", "cases.parquet"), ("saved", "one.csv"), ("saved", "one.tex")]
+
+
 def test_the_manifest_ties_each_table_to_its_rows_and_outlasts_a_partial_run(project, monkeypatch):
-    monkeypatch.setattr(lanes, "_cores", lambda: 1)
+    monkeypatch.setattr(runner, "_cores", lambda: 1)
     for name in ("one", "two"):
         notebook(project / f"nbs/paper/{name}.ipynb", 'out = ""\nresults = ""', DRAWING.replace("NAME", name))
     out = reproduce("smoke", only=["one", "two"])
     before = json.loads((out / "manifest.json").read_text())
     entry = {"notebook": "nbs/paper/two.ipynb", "parameters": {}, "rows": ["results/two.parquet"]}
-    assert before["outputs"]["tables/two.csv"] == entry and len(before["outputs"]) == 4
-    assert before["rows"]["results/one.parquet"]["provenance"] == {"revision": "r", "dtype": "float32"}
+    assert before["outputs"]["tables/two.csv"] == entry and len(before["outputs"]) == 2
+    assert before["rows"]["results/one.parquet"]["provenance"] == {"revision": "r"}
     reproduce("smoke", only=["two"])
     assert json.loads((out / "manifest.json").read_text()) == before and not list(out.glob(".*"))
 
@@ -244,7 +254,7 @@ while len(list(Path().glob("*.here"))) < 2:
 
 
 def test_pages_run_side_by_side_and_keep_their_own_rows(project, monkeypatch):
-    monkeypatch.setattr(lanes, "_cores", lambda: 2)
+    monkeypatch.setattr(runner, "_cores", lambda: 2)
     for name in ("one", "two"):
         body = (DRAWING + MEETING).replace("NAME", name)
         notebook(project / f"nbs/paper/{name}.ipynb", 'out = ""\nresults = ""', body)
@@ -255,17 +265,17 @@ def test_pages_run_side_by_side_and_keep_their_own_rows(project, monkeypatch):
     }
 
 
-def test_a_failure_in_another_lane_is_raised(monkeypatch):
-    monkeypatch.setattr(lanes, "_cores", lambda: 2)
+def test_a_failure_in_another_kernel_is_raised(monkeypatch):
+    monkeypatch.setattr(runner, "_cores", lambda: 2)
     both = threading.Barrier(2, timeout=60)
 
     def work(kernel, item):
         both.wait()
         if kernel is not first:
-            raise RagCircuitsError("from the other lane")
+            raise RagCircuitsError("from the other kernel")
 
-    with open_kernel() as first, pytest.raises(RagCircuitsError, match="other lane"):
-        lanes.in_lanes(first, [1, 2], work)
+    with open_kernel() as first, pytest.raises(RagCircuitsError, match="other kernel"):
+        runner.parallel_pages(first, [1, 2], work)
 
 
 def test_an_open_notebook_shows_the_bar_in_its_cell_and_keeps_none_of_it(monkeypatch):

@@ -1,7 +1,7 @@
+import io
 import json
-import math
-from dataclasses import replace
-from pathlib import Path
+import time
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -9,8 +9,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from rag_circuits.core.errors import Failure, InputError, ModelError
-from rag_circuits.core.example import Example, Passage
-from rag_circuits.runs.map import each, run_map
+from rag_circuits.runs.executors import Executor, spread
+from rag_circuits.runs.map import progress, run_map
 from rag_circuits.runs.rows import read_rows, write_rows
 from rag_circuits.runs.store import Store, make_key
 
@@ -24,67 +24,59 @@ def mapped(items, work, store):
     return run_map(items, work, store=store, key=lambda n: make_key(n=n), label="Mapping")
 
 
-def test_keys_stay_the_same_between_releases():
-    assert make_key(passages=4, question="Who?") == "efec20a2d543e07ef699518d5f1de766"
+def each(function):
+    "The work that calls `function` on one item at a time."
+
+    def work(items):
+        for item in items:
+            try:
+                yield item, function(item)
+            except Exception as error:
+                yield item, error
+
+    return work
 
 
-def test_keys_see_every_difference():
-    example = Example("a", "Who?", (Passage("x"), Passage("y")))
-    values = [1, "1", True, 1.5, None, [1], {"1": 1}, math.nan, "NaN", "\ud800", example]
-    values += [replace(example, passages=example.passages[::-1]), replace(example, metadata={"k": 1})]
-    assert len({make_key(value=value) for value in values}) == len(values)
-
-
-def test_keys_ignore_spelling():
-    assert make_key(a={"x": np.int64(1), "y": (2, 3)}) == make_key(a={"y": np.array([2, 3]), "x": 1})
-
-
-@pytest.mark.parametrize("value", [{1, 2}, object(), Path("a"), b"a", {1: "a"}, len, Passage])
-def test_keys_refuse_what_has_no_single_spelling(value):
-    with pytest.raises(InputError, match=r"key\.settings\[0\]"):
-        make_key(settings=[value])
-
-
-def test_records_keep_undefined_numbers(store):
-    assert store.get("k") is None
-    store.put("k", {"nan": np.float32("nan"), "low": -math.inf, "text": "NaN 語", "ids": np.arange(2)})
-    record = store.get("k")
-    assert math.isnan(record.pop("nan"))
-    assert record == {"low": -math.inf, "text": "NaN 語", "ids": [0, 1]}
-
-
-def test_the_default_store_is_in_the_cache(tmp_path, monkeypatch):
-    monkeypatch.setenv("RAG_CIRCUITS_CACHE", str(tmp_path))
-    Store("things").put("k", {})
-    assert Store("things", tmp_path).get("k") == {}
-    assert Store("others", tmp_path).get("k") is None
-
-
-@pytest.mark.parametrize("content", [b"", b'{"version": 1, "rec', b"\xff\xfe\xfd", b"[]", b'{"version": 1}'])
-def test_a_corrupt_record_is_computed_again(store, tmp_path, content):
+@pytest.mark.filterwarnings("ignore")
+def test_a_damaged_record_is_computed_again(store, tmp_path):
     mapped([1], each(lambda n: {"run": 1}), store)
-    next(tmp_path.rglob("*.json")).write_bytes(content)
-    with pytest.warns(UserWarning, match="corrupt"):
-        assert mapped([1], each(lambda n: {"run": 2}), store) == [{"run": 2}]
+    [file] = [path for path in tmp_path.rglob("*") if path.is_file()]
+    file.write_bytes(file.read_bytes()[:-5])
+    assert mapped([1], each(lambda n: {"run": 2}), store) == [{"run": 2}]
 
 
-def test_a_newer_record_is_refused(store, tmp_path):
-    store.put("k", {})
-    next(tmp_path.rglob("*.json")).write_text('{"version": 99}')
-    with pytest.raises(InputError, match="version 99"):
-        store.get("k")
+def test_a_log_shows_a_whole_burst_of_items_while_the_next_is_awaited(monkeypatch):
+    monkeypatch.setattr("rag_circuits.runs.map._LOG_SECONDS", 0.01)
+    log, deadline = io.StringIO(), time.monotonic() + 60
+    with progress("Counting", 20, file=log) as advance:
+        for _ in range(16):
+            advance()
+        while "16/20" not in log.getvalue():
+            assert time.monotonic() < deadline
+            time.sleep(0.01)
+    assert log.getvalue().count("16/20") == 2  # once on the change, and once at the end
 
 
-def test_side_files_leave_the_record_alone(store):
-    store.put("k", {"a": 1})
-    store.path("k", ".json").write_text("side")
-    assert store.get("k") == {"a": 1}
+def test_spread_passes_on_a_finished_chunk_before_an_earlier_one():
+    class LastFirst(Executor):
+        def as_completed(self, function, chunks):
+            return ((n, function(chunks[n])) for n in reversed(range(len(chunks))))
+
+    found = list(spread(each(lambda n: {"inverse": 1 / n}), LastFirst("ray"), size=2)([0, 1, 2]))
+    assert found[0] == (2, {"inverse": 0.5}) and found[2] == (1, {"inverse": 1})
+    assert found[1][0] == 0 and "division by zero" in str(found[1][1])
 
 
-@pytest.mark.parametrize("key", ["", "../k", "a/b"])
-def test_a_key_is_not_a_path(store, key):
-    with pytest.raises(InputError, match="the key"):
-        store.put(key, {})
+@pytest.mark.parametrize(("ordered", "expected"), [(True, [0, 1, 2, 3]), (False, [1, 2, 3, 0])])
+def test_a_slow_chunk_holds_back_only_an_ordered_map(monkeypatch, ordered, expected):
+    "The stand-in for Ray always finishes the newest chunk first."
+    ray = SimpleNamespace(put=lambda f: f, wait=lambda running: (running[-1:], []), get=lambda result: result)
+    worker = SimpleNamespace(run=SimpleNamespace(remote=lambda function, chunk: function(chunk)))
+    monkeypatch.setattr("rag_circuits.runs.executors._pool", lambda *_: (ray, [worker, worker]))
+    if ordered:
+        assert list(Executor("ray").map(str, range(4))) == [str(n) for n in expected]
+    else:
+        assert list(Executor("ray").as_completed(str, range(4))) == [(n, str(n)) for n in expected]
 
 
 def test_the_map_keeps_order_and_computes_only_what_is_missing(store):

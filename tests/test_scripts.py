@@ -91,3 +91,21 @@ def test_the_readme_and_the_manifest_match_the_committed_rows(monkeypatch):
         assert hashlib.sha256((ROOT / name).read_bytes()).hexdigest() == about["sha256"], (
             "run `make manifest`"
         )
+
+
+def test_the_smoke_runs_tiny_model_gives_finished_answers_both_right_and_wrong(tmp_path):
+    from rag_circuits.data.questions import load_questions
+    from rag_circuits.models.loading import load_model
+    from rag_circuits.models.prompts import Style
+    from rag_circuits.study.measure import measure
+    from rag_circuits.study.profiles import plan
+
+    smoke = script("smoke.py")
+    smoke["save_tiny_model"](tiny := tmp_path / "tiny")
+    model, examples = load_model(tiny), load_questions("chains", split="test", n=2, passages=6)
+    for prompt in ("short", "reasoning"):
+        rows = measure("smoke", lambda *_: [{}], model, examples, Style(prompt=prompt), {})
+        assert not rows["cut_off"].any() and set(rows["correct"]) == {True, False}
+    smoke["save_settings"](settings := tmp_path / "settings.ini", tiny)
+    models = [step.parameters.get("model") for step in plan("smoke", settings=settings)]
+    assert models.count("HuggingFaceTB/SmolLM2-135M-Instruct") == 1 and str(tiny) in models

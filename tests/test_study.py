@@ -7,13 +7,13 @@ import pandas as pd
 import pytest
 import torch
 
-from rag_circuits.core.errors import InputError, RagCircuitsError
+from rag_circuits.core.errors import InputError, ModelError, RagCircuitsError
 from rag_circuits.core.example import Example, Passage
 from rag_circuits.core.prompt import Region
 from rag_circuits.diagnosis.verify import removal_drops
 from rag_circuits.explainer import cache
 from rag_circuits.metrics.structure import SIX
-from rag_circuits.models.chat import Reply
+from rag_circuits.models.chat import Answer, LocalChat, Query, Reply
 from rag_circuits.models.forward import record
 from rag_circuits.models.grading import Judge
 from rag_circuits.models.prompts import Style, build_prompt
@@ -21,9 +21,9 @@ from rag_circuits.report.agreement import metric_agreement, run_agreement, share
 from rag_circuits.stats.bootstrap import Estimate
 from rag_circuits.stats.verdict import auroc_verdict
 from rag_circuits.study.blame import blame_table, measure_blame
-from rag_circuits.study.measure import measure
+from rag_circuits.study.measure import Asker, measure
 from rag_circuits.study.results import describe_source, load_results, save_results
-from rag_circuits.study.survey import measure_structure
+from rag_circuits.study.survey import trace_by_methods
 from rag_circuits.tracing.method import Method
 
 BRIEF = Style(answer_tokens=3)
@@ -55,10 +55,10 @@ def calls(monkeypatch, tmp_path):
 
 
 def test_experiments_share_answers_and_traces(tiny_chat, calls):
-    first = measure_structure(tiny_chat, EXAMPLES[:2], BRIEF, [Method()])
-    again = measure_structure(tiny_chat, EXAMPLES, BRIEF, [Method()])
+    first = trace_by_methods(tiny_chat, EXAMPLES[:2], BRIEF, [Method()])
+    again = trace_by_methods(tiny_chat, EXAMPLES, BRIEF, [Method()])
     pd.testing.assert_frame_equal(first, again[:2])
-    pruned = measure_structure(tiny_chat, EXAMPLES, BRIEF, [Method(max_edges=10)])
+    pruned = trace_by_methods(tiny_chat, EXAMPLES, BRIEF, [Method(max_edges=10)])
     blame = measure_blame(tiny_chat, EXAMPLES, BRIEF, Method())
     assert calls == {"answers": 3, "traces": 3}
     assert (pruned["edges"] < again["edges"]).all()
@@ -66,18 +66,18 @@ def test_experiments_share_answers_and_traces(tiny_chat, calls):
 
 
 def test_a_changed_setting_reuses_nothing_that_it_affects(tiny_chat, calls):
-    measure_structure(tiny_chat, EXAMPLES[:1], BRIEF, [Method()])
-    measure_structure(tiny_chat, EXAMPLES[:1], BRIEF, [Method(view="token")])
+    trace_by_methods(tiny_chat, EXAMPLES[:1], BRIEF, [Method()])
+    trace_by_methods(tiny_chat, EXAMPLES[:1], BRIEF, [Method(view="token")])
     assert calls == {"answers": 1, "traces": 2}
-    measure_structure(tiny_chat, [replace(EXAMPLES[0], passages=PASSAGES[::-1])], BRIEF, [Method()])
-    measure_structure(tiny_chat, EXAMPLES[:1], replace(BRIEF, question_first=True), [Method()])
-    measure_structure(replace(tiny_chat, revision="other"), EXAMPLES[:1], BRIEF, [Method()])
+    trace_by_methods(tiny_chat, [replace(EXAMPLES[0], passages=PASSAGES[::-1])], BRIEF, [Method()])
+    trace_by_methods(tiny_chat, EXAMPLES[:1], replace(BRIEF, question_first=True), [Method()])
+    trace_by_methods(replace(tiny_chat, revision="other"), EXAMPLES[:1], BRIEF, [Method()])
     assert calls == {"answers": 4, "traces": 5}
 
 
 def test_rows_are_labelled_and_hold_no_text(tiny_chat, calls, tmp_path):
     logged = [replace(EXAMPLES[0], answer="the Dessel"), replace(EXAMPLES[1], answer="Aul"), EXAMPLES[2]]
-    rows = measure_structure(tiny_chat, logged, BRIEF, [Method()])
+    rows = trace_by_methods(tiny_chat, logged, BRIEF, [Method()])
     assert list(rows["cut_off"]) == [False, False, True]
     assert list(rows["correct"]) == [True, False, pd.NA]
     save_results(rows, str(tmp_path), "toy")
@@ -91,11 +91,11 @@ def test_rows_are_labelled_and_hold_no_text(tiny_chat, calls, tmp_path):
 def test_one_failure_is_named_and_loses_no_other_row(tiny_chat, calls):
     long = Example("long", "Why? " * 1000)
     with pytest.warns(UserWarning, match="1 of 2 questions failed.*window"):
-        rows = measure_structure(tiny_chat, [long, EXAMPLES[0]], BRIEF, [Method()])
+        rows = trace_by_methods(tiny_chat, [long, EXAMPLES[0]], BRIEF, [Method()])
     assert list(rows["id"]) == ["1"]
     assert list(rows.attrs["provenance"]["failed"]) == ["long"]
     with pytest.raises(RagCircuitsError, match="1 of 1"):
-        measure_structure(tiny_chat, [long], BRIEF, [Method()])
+        trace_by_methods(tiny_chat, [long], BRIEF, [Method()])
 
 
 @pytest.mark.parametrize("reuse", [False, True])
@@ -198,3 +198,45 @@ def test_a_model_judge_labels_the_rows_and_is_on_record(tiny_chat):
     assert (
         rows["correct"].tolist() == [True, False, pd.NA] and rows.attrs["provenance"]["judge"] == "agreeing"
     )
+
+
+class Grader:
+    "A judge model that says Yes, except to the candidates in `failing`."
+
+    def __init__(self):
+        self.identity, self.failing = {"model": "grader"}, set()
+
+    def complete(self, requests):
+        for number, request in enumerate(requests):
+            fails = any(answer in request.messages[-1][1] for answer in self.failing)
+            yield number, Reply(problem="no such model") if fails else Reply("Yes")
+
+
+def graded_by_measure(model, examples, judge):
+    return measure("judged", lambda *_: [{}], model, examples, BRIEF, {}, judge=judge)
+
+
+def graded_by_asker(model, examples, judge):
+    asker = Asker(LocalChat(model), judge)
+    answers = [Answer(Query(example.question), "", example.answer) for example in examples]
+    return asker.run("judged", examples, lambda batch: asker.rows(batch, answers))
+
+
+@pytest.mark.parametrize("graded", [graded_by_measure, graded_by_asker])
+def test_a_failing_judge_stops_the_run_and_its_grades_are_asked_for_again(tiny_chat, empty_cache, graded):
+    answers, grader = ["Aul", "Ebb", "Ilm"], Grader()
+    logged = [replace(example, answer=answer) for example, answer in zip(EXAMPLES, answers, strict=True)]
+    grader.failing = set(answers)
+    with pytest.raises(ModelError, match="no such model"):
+        graded(tiny_chat, logged, Judge(grader))
+
+    grader.failing = {"Ebb"}
+    with pytest.warns(UserWarning):
+        rows = graded(tiny_chat, logged, Judge(grader))
+    assert rows["correct"].tolist() == [True, pd.NA, True]
+    save_results(rows, empty_cache, "judged")
+    assert "no verdict on 1 answers" in describe_source(load_results(empty_cache / "results", "judged"), "x")
+
+    grader.failing = set()
+    rows = graded(tiny_chat, logged, Judge(grader))
+    assert rows["correct"].tolist() == [True] * 3 and "ungraded" not in rows.attrs["provenance"]

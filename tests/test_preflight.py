@@ -9,7 +9,7 @@ from huggingface_hub.errors import GatedRepoError
 from transformers import LlamaConfig
 
 from rag_circuits.cli.main import main
-from rag_circuits.study.preflight import memory_of, needs_of, passes_of, problems
+from rag_circuits.study.preflight import memory_of, passes_of, requirements_of, unmet
 from rag_circuits.study.profiles import plan
 
 
@@ -34,13 +34,13 @@ def test_a_gated_model_and_a_missing_key_stop_a_run_before_any_work(gated, capsy
     assert not (tmp_path / "o").exists() and ("16.1 GB" in out and "Time:" in out) == bool(dry)
 
 
-def test_needs_follow_the_settings(gated, tmp_path, monkeypatch):
+def test_requirements_follow_the_settings(gated, tmp_path, monkeypatch):
     hosted = {"endpoint": "http://localhost:1/v1", "judge_endpoint": "http://localhost:2/v1"}
-    needs = needs_of(plan("paper", only=["experiments/injection"], parameters=hosted))
-    assert (needs.models, needs.judges, needs.benchmarks) == ((), (), ("musique",))
+    required = requirements_of(plan("paper", only=["experiments/injection"], parameters=hosted))
+    assert (required.models, required.judges, required.benchmarks) == ((), (), ("musique",))
     monkeypatch.setenv("RAG_CIRCUITS_DATA", str(tmp_path))
-    assert any("holds no musique file" in problem for problem in problems(needs))
-    assert not list(problems(needs_of(plan("paper", only=["paper"]))))
+    assert any("holds no musique file" in problem for problem in unmet(required))
+    assert not list(unmet(requirements_of(plan("paper", only=["paper"]))))
 
 
 def test_the_memory_for_training_transcoders_counts_the_buffer_of_activations():

@@ -1,0 +1,126 @@
+"""Run the smoke profile for `make test`: one experiment on its real model, and the others on a tiny one.
+
+A random model's answers are all wrong and cut off, which leaves the code for graded answers unused. So the
+tiny model is random only as noise around a few weights that are set here. It replies "I think it is NAME" and
+stops. NAME is whichever of its 16 names the prompt mentions most. They are the answers to some of the chain
+set's first questions, so it gets some questions right and the others wrong.
+"""
+
+import argparse
+import configparser
+import json
+import sys
+import warnings
+from pathlib import Path
+
+import numpy as np
+from safetensors.numpy import save_file
+from tokenizers import ByteLevelBPETokenizer
+
+from rag_circuits.cli.main import main as rag_circuits
+from rag_circuits.core.resources import bundled
+from rag_circuits.data.questions import load_questions
+
+ON_THE_REAL_MODEL = "experiments/structure"
+WIDTH, HEADS, LAYERS, NAMES = 64, 4, 4, 16
+END, OPENING = "<|end|>", ["I think ", "it is "]
+TEMPLATE = (
+    "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
+)
+# The residual stream: which name a token is, how often each name was seen, and what kind of token it is.
+IS_NAME, SEEN = np.arange(NAMES), NAMES + np.arange(NAMES)
+OTHER, FIRST_WORDS, SECOND_WORDS, ANY_NAME = 2 * NAMES + np.arange(4)
+
+
+def make_tokenizer() -> tuple[ByteLevelBPETokenizer, list[str]]:
+    "A small tokenizer of the chain set's text, and the names that it holds as single tokens."
+    with warnings.catch_warnings(action="ignore"):  # about the questions that need more passages
+        dev, test = (load_questions("chains", split=split, passages=4, n=24) for split in ("dev", "test"))
+    names = list(dict.fromkeys(e.gold for e in [*dev[:8:2], *test[1::2], *test[2::2]]))[:NAMES]
+    texts = [text for e in dev + test for text in (e.question, *(p.text for p in e.passages))]
+    tokenizer = ByteLevelBPETokenizer()
+    tokenizer.train_from_iterator(texts, 1000, show_progress=False, special_tokens=["<|start|>", END])
+    tokenizer.add_tokens([*OPENING, *names])
+    return tokenizer, names
+
+
+def random_weights(vocabulary: int) -> dict[str, np.ndarray]:
+    rng, square = np.random.default_rng(0), (WIDTH, WIDTH)
+    shapes = {"model.embed_tokens": (vocabulary, WIDTH), "lm_head": (vocabulary, WIDTH)}
+    norms = ["model.norm"]
+    for layer in (f"model.layers.{n}" for n in range(LAYERS)):
+        shapes |= {f"{layer}.self_attn.{part}_proj": square for part in "qkvo"}
+        shapes |= {f"{layer}.mlp.{part}_proj": square for part in ("gate", "up", "down")}
+        norms += [f"{layer}.input_layernorm", f"{layer}.post_attention_layernorm"]
+    weights = {name: rng.normal(0, 0.02, shape) for name, shape in shapes.items()}
+    return weights | {name: np.ones(WIDTH) for name in norms}
+
+
+def teach_to_answer(weights: dict[str, np.ndarray], opening: list[int], names: list[int], end: int) -> None:
+    embed, unembed = weights["model.embed_tokens"], weights["lm_head"]
+    embed[:, OTHER] = 1
+    embed[[*opening, *names], OTHER] = 0
+    embed[opening, [FIRST_WORDS, SECOND_WORDS]] = embed[names, ANY_NAME] = embed[names, IS_NAME] = 1
+    # The first head attends almost evenly, and so counts each name's mentions.
+    weights["model.layers.0.self_attn.v_proj"][:NAMES] = np.eye(NAMES, WIDTH)
+    weights["model.layers.0.self_attn.o_proj"][SEEN, IS_NAME] = 8
+    # Each kind of token is followed by the next kind.
+    unembed[[*opening, end], [OTHER, FIRST_WORDS, ANY_NAME]] = unembed[names, SECOND_WORDS] = 2
+    unembed[names, SEEN] = 1
+
+
+def save_tiny_model(folder: Path) -> None:
+    tokenizer, names = make_tokenizer()
+    vocabulary, number = tokenizer.get_vocab_size(), tokenizer.token_to_id
+    weights = random_weights(vocabulary)
+    teach_to_answer(weights, [*map(number, OPENING)], [*map(number, names)], number(END))
+    sizes = {"hidden_size": WIDTH, "intermediate_size": WIDTH, "vocab_size": vocabulary}
+    sizes |= {"num_hidden_layers": LAYERS, "num_attention_heads": HEADS, "max_position_embeddings": 4096}
+    config = {"model_type": "llama", "bos_token_id": 0, "eos_token_id": number(END), **sizes}
+    chat = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": END, "chat_template": TEMPLATE}
+    folder.mkdir(parents=True)
+    save_file(
+        {f"{name}.weight": w.astype("float32") for name, w in weights.items()}, folder / "model.safetensors"
+    )
+    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "tokenizer_config.json").write_text(json.dumps(chat))
+
+
+def save_settings(path: Path, tiny: Path) -> None:
+    "Write a copy of settings.ini whose smoke profile uses the tiny model."
+    settings = configparser.ConfigParser(interpolation=None)
+    settings.read(bundled("settings.ini"), encoding="utf-8")
+    real = settings["smoke"]["model"]
+    models = {"smoke": {"model": tiny, "compared": tiny}, f"smoke.{ON_THE_REAL_MODEL}": {"model": real}}
+    settings.read_dict(models)
+    with path.open("w", encoding="utf-8") as file:
+        settings.write(file)
+
+
+def print_slowest(out: Path) -> None:
+    seconds = {
+        f"{path.parent.name}/{path.stem}": json.loads(path.read_bytes())["metadata"]["papermill"]["duration"]
+        or 0
+        for path in out.glob("notebooks/*/*.ipynb")
+    }
+    print("The slowest notebooks of the smoke profile:")
+    for name in sorted(seconds, key=seconds.get, reverse=True)[:10]:
+        print(f"{seconds[name]:6.1f} s  {name}")
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("folder", type=Path, help="a new folder, for the tiny model and the run")
+    folder = parser.parse_args().folder.absolute()
+    tiny, settings, out = folder / "tiny", folder / "settings.ini", folder / "out"
+    save_tiny_model(tiny)
+    save_settings(settings, tiny)
+    status = rag_circuits(["reproduce", "--profile", "smoke", "--settings", str(settings), "--out", str(out)])
+    print_slowest(out)
+    return status
+
+
+if __name__ == "__main__":
+    sys.exit(main())
