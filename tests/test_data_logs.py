@@ -1,6 +1,8 @@
 import gzip
 import json
+import os
 import pickle
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -44,7 +46,11 @@ def test_the_plain_log():
 
 
 FORMS = {
-    **{name: TEXT.encode(name) for name in ("utf-8-sig", "utf-16", "utf-16-be", "utf-16-le", "utf-32")},
+    **{name: TEXT.encode(name) for name in ("utf-8-sig", "utf-16")},
+    "big-endian": ("\ufeff" + TEXT).encode("utf-16-be"),
+    "blank lines at the start": "\n" * 50_000 + TEXT,
+    "arrays that were joined": "\n".join(json.dumps([r]) for r in RECORDS),
+    "wrapped, with the list opened on line 1": '{"results": [\n  ' + ",\n  ".join(TEXT.splitlines()) + "]}",
     "crlf": TEXT.replace("\n", "\r\n"),
     "cr": TEXT.replace("\n", "\r"),
     "blank lines at the end": TEXT + "\n \n",
@@ -107,10 +113,18 @@ def test_line_separators_in_text_are_text(read):
     assert example.question == " a\u2028b\u2029c\x85d "
 
 
-def test_half_a_character_is_mended_with_a_warning(read):
-    with pytest.warns(UserWarning, match="line 1.*surrogate"):
-        [example] = read(r'{"question": "\ud83c\udf89", "passages": ["cut \ud83c"]}')
-    assert (example.question, example.passages[0].text) == ("🎉", "cut \ufffd")
+@pytest.mark.parametrize(
+    "text",
+    [
+        r'{"question": "\ud83c\udf89 \\ud83c", "passages": ["cut \ud83c"], "\uDF89": "\udf89"}',
+        r'[{"question": "🎉 \\ud83c", "passages": "[\"cut \\ud83c\"]"}]',
+        "question,passages\n🎉 \\ud83c,['cut \\ud83c']",
+    ],
+)
+def test_half_a_character_is_read_as_the_replacement_character(read, text):
+    [example] = read(text)
+    assert (example.question, example.passages[0].text) == ("🎉 \\ud83c", "cut \ufffd")
+    assert json.dumps(as_record(example), ensure_ascii=False).encode()
 
 
 @pytest.mark.parametrize(
@@ -120,7 +134,6 @@ def test_half_a_character_is_mended_with_a_warning(read):
         ("# exported on Monday", "expecting value at '# exported on"),
         ("[1, 2]", "expected a JSON object"),
         ("[" * 100_000, "nested too deeply"),
-        ('{"question": "é'.encode() + b'\xe9", "passages": []}', "not UTF-8"),
         ('{"question": "Q", "hits": []}', "no 'passages' key; keys found: 'question', 'hits'"),
         (line(question=" "), "question is empty"),
         (line(question=None), "question must be text, not null"),
@@ -132,14 +145,11 @@ def test_half_a_character_is_mended_with_a_warning(read):
         (line(answer=["a"]), "answer must be text, not a list"),
         (line(history="Hi"), "history must be a list"),
         (line(history=[{"role": "system", "content": "S"}]), "under the key 'system'"),
-        (line(id=1), "'1' is already used by line 1"),
     ],
     ids=lambda value: repr(value[:30]),
 )
 def test_a_bad_line_loses_no_other(read, bad, cause):
-    first, second, third = read(
-        b"\n".join([GOOD.encode(), bad if isinstance(bad, bytes) else bad.encode(), GOOD.encode()])
-    )
+    first, second, third = read("\n".join([GOOD, bad, GOOD]))
     assert (first.question, third.question, third.id) == ("Q", "Q", "3")
     assert isinstance(second, Failure) and second.line == 2
     assert "log.jsonl, line 2: " in second.error and cause in second.error and "\n" not in second.error
@@ -149,6 +159,68 @@ def test_a_bad_record_keeps_its_id(read):
     assert read(line(id="t-7", passages=3))[0].id == "t-7"
 
 
+def test_a_repeated_id_loses_no_record(read):
+    found = read("\n".join([*(line(id=id) for id in ["a", "a", "a#2", "a", 6]), line()]))
+    assert [e.id for e in found] == ["a", "a#2", "a#2#2", "a#3", "6", "6#2"]
+    assert [e.metadata.get("logged_id") for e in found] == [None, "a", "a#2", "a", None, None]
+
+
+MANY = [{"question": f"Q{n}", "context": f"P{n}\nP", "answer": f"{n**5}."} for n in range(60)]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "".join(json.dumps(record) + "\n" for record in MANY),
+        "".join(json.dumps(record, indent=1) + "\n" for record in MANY),
+        json.dumps(MANY),
+        json.dumps(MANY, indent=1),
+        pd.DataFrame(MANY).to_csv(index=False),
+    ],
+    ids=["jsonl", "jq", "array", "indented array", "csv"],
+)
+def test_a_cut_off_gzip_keeps_every_whole_record_and_no_other(read, text):
+    packed = gzip.compress(text.encode())
+    for size in range(len(packed) // 2, len(packed) - 20, 23):
+        *whole, last = read(packed[:size])
+        arrived = zlib.decompressobj(31).decompress(packed[:size]).decode()
+        begun = sum(f"Q{n}" in arrived for n in range(60))
+        assert len(whole) in (begun - 1, begun) and "the file is cut off" in last.error
+        assert [e.answer for e in whole] == [record["answer"] for record in MANY[: len(whole)]]
+
+
+def test_the_records_before_a_bad_byte_or_a_broken_item_are_kept(read):
+    *whole, last = read(f"{GOOD}\n{GOOD}\n{line(answer='é')}\n{GOOD}".encode("cp1252"))
+    assert len(whole) == 2 and last.line == 3 and "--encoding" in last.error
+    first, last = read(f"[{GOOD},\n{GOOD[:-1]}]")
+    assert first.question == "Q" and "record 2: not valid JSON" in last.error and "line 2" in last.error
+
+
+@pytest.mark.parametrize("form", ["crlf", "gzip", "parquet"])
+def test_standard_input(monkeypatch, form):
+    source, sink = os.pipe()
+    with os.fdopen(sink, "wb") as pipe:
+        pipe.write(FORMS[form].encode() if form == "crlf" else FORMS[form])
+    with os.fdopen(source) as pipe:
+        monkeypatch.setattr("sys.stdin", pipe)
+        assert list(read_log(Path("-"))) == list(read_log(PLAIN))
+
+
+def test_a_folder_names_every_file_that_it_does_not_read(tmp_path):
+    (tmp_path / "old").mkdir()
+    files = {"10.json": line(answer="ten"), "2.json": line(answer="two"), "3.json": "{", "notes.txt": "Hi"}
+    for name, text in (files | {"old/a.csv": "question,context,answer\nQ,P,old", ".x.json": GOOD}).items():
+        (tmp_path / name).write_text(text)
+    with pytest.warns(UserWarning, match=r"not read.*: \.x\.json, notes\.txt"):
+        two, broken, ten, old = read_log(tmp_path)
+    assert [(e.id, e.answer, e.metadata["file"]) for e in (two, ten, old)] == [
+        ("1", "two", "2.json"),
+        ("3", "ten", "10.json"),
+        ("4", "old", "old/a.csv"),
+    ]
+    assert "3.json, line 1: not valid JSON" in broken.error
+
+
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
@@ -156,13 +228,16 @@ def test_a_bad_record_keeps_its_id(read):
         ("\ufeff\n\n", "no records"),
         ("[]", "no records"),
         ("asked,found\nQ,P\n", "name yours with --columns"),
-        ("question,passages,question\nQ,P,R\n", "line 1: two columns are named 'question'"),
-        ('question,passages\nQ,P\nR,"P\nS,P\n', "line 3: a quotation mark is out of place"),
+        ("question,passages,question\nQ,P,R\n", "two columns are named 'question'"),
+        ('question,passages\nR,"P\n', "line 2: a quotation mark is out of place"),
         ("question,passages\nWho, me?,P\n", "line 2: 3 cells under a header of 2"),
-        (b"PK\x03\x04", "save the sheet as CSV"),
-        (f"[{GOOD},\n{GOOD}", r"not valid JSON.*line 2"),
-        (gzip.compress(TEXT.encode())[:-20], "can't be read"),
-        (TEXT.encode("utf-16")[:-1], "not valid utf-16"),
+        (b"PK\x03\x04", "not a readable .xlsx"),
+        (b"\xd0\xcf\x11\xe0", "save it as .xlsx"),
+        (f"[\n{GOOD[:-1]}", r"not valid JSON.*line 2"),
+        (gzip.compress(TEXT.encode())[:100], "cut off"),
+        *((TEXT.encode(name), "--encoding") for name in ("utf-16-le", "utf-16-be", "utf-32")),
+        ("вопрос,ответ\nQ,P".encode("cp1251"), "--encoding"),
+        (json.dumps({"question": "北辰"}, ensure_ascii=False, indent=1).encode("gbk"), "line 2.*--encoding"),
         (b"PAR1 and no more", "Parquet"),
     ],
     ids=lambda value: repr(value[:20]),
@@ -175,7 +250,7 @@ def test_an_unreadable_file_is_an_error(read, content, cause):
 def test_a_missing_file_is_an_error_at_once(tmp_path):
     with pytest.raises(InputError, match="no such file"):
         read_log(tmp_path / "absent.jsonl")
-    with pytest.raises(InputError, match="can't be read"):
+    with pytest.raises(InputError, match="the folder holds no file"):
         read_log(tmp_path)
 
 
