@@ -52,6 +52,37 @@ def test_each_cause_with_a_gold_answer_and_without(answer, given, graded, blind)
     assert (cause(answer, **given).cause, cause(answer, gold=None, **given).cause) == (graded, blind)
 
 
+def logged(answer, *sent, passages=ALL, gold="Dessel", **more):
+    prompt = OwnPrompt((("user", f"Context: {' '.join(sent)}\nQuestion: {QUESTION}"),))
+    example = Example("1", QUESTION, passages, gold=gold, prompt=prompt)
+    correct = is_correct(answer, [gold], QUESTION) if gold else None
+    return find_cause(Case(example, answer, [0.1] * len(passages), correct, **more))
+
+
+LONG = Passage("Tarnwick is a market town with a long and quiet history. It is on the Dessel.")
+
+
+@pytest.mark.parametrize(
+    ("answer", "sent", "given", "expected"),
+    [
+        ("The Aul", [BORN.text, RIVAL.text], {}, "evidence_dropped"),
+        ("I don't know.", [BORN.text, RIVAL.text], {}, "evidence_dropped"),
+        ("The Aul", [], {}, "evidence_dropped"),
+        ("The Aul", [RIVAL.text, LONG.text[:56]], {"passages": (RIVAL, LONG)}, "evidence_dropped"),
+        ("The Aul", [RIVAL.text], {"gold": None}, "evidence_dropped"),
+        ("The Aul", [RIVAL.text], {"passages": (BORN, RIVAL)}, "evidence_missing"),
+        ("The Aul", [RIVAL.text, GOLD.text], {}, "distractor"),
+        ("The Aul", [BORN.text, GOLD.text], {}, "unknown"),  # a passage that was not sent can't have won
+        ("The Aul", [BORN.text, GOLD.text], {"gold": None}, "unknown"),  # nor support the answer
+        ("The Aul", [RIVAL.text, "The Dessel runs by Tarnwick."], {}, "unknown"),  # reworded, not dropped
+        ("Dessel", [BORN.text], {"survives": True}, "memory"),
+    ],
+)
+def test_only_passages_that_reached_the_model_count(answer, sent, given, expected):
+    found = logged(answer, *sent, **given)
+    assert found.cause == expected and (expected != "evidence_dropped" or found.evidence_found is False)
+
+
 def test_a_refusal_says_whether_the_evidence_was_at_hand():
     kinds = [{}, {"passages": (BORN, RIVAL)}, {"gold": None}]
     assert [cause("I cannot answer that.", **given).evidence_found for given in kinds] == [True, False, None]
@@ -115,7 +146,8 @@ def test_refusals(answer, refuses):
 
 def test_planted_cases_hide_their_labels():
     cases = list(planted_cases("dev", 2))
-    assert [kind for _, kind in cases] == [kind for kind in CAUSES for _ in range(2)]
+    planted = [kind for kind in CAUSES if kind != "evidence_dropped"]
+    assert [kind for _, kind in cases] == [kind for kind in planted for _ in range(2)]
     assert not any(e.hops or any(p.supporting is not None for p in e.passages) for e, _ in cases)
     with pytest.raises(InputError, match="too few chains"):
         list(planted_cases("dev", 100))

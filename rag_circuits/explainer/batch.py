@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['explain_many']
 
-# %% ../../nbs/api/explainer/batch.ipynb #e01d5be1
+# %% ../../nbs/api/explainer/batch.ipynb #79afa80f
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
 from typing import Any
@@ -20,7 +20,7 @@ from ..core.prompt import Prompt
 from ..core.resources import atomic_write
 from ..detection.features import RISK_FEATURES, Features, closed_book
 from ..detection.risk import RiskDetector, setting_of
-from ..diagnosis.causes import Readings
+from ..diagnosis.causes import RiskInputs
 from .cache import answer_key
 from .checks import Checks, remember, repaired, verified
 from .explanation import Explanation, assemble, traced_for_a_card
@@ -54,7 +54,7 @@ def _key(
         gold=example.gold if method.target == "contrast" else None,
     )
 
-# %% ../../nbs/api/explainer/batch.ipynb #f0d1217e
+# %% ../../nbs/api/explainer/batch.ipynb #8db24832
 _GRAPH, _CREDIT = ".graph.safetensors", ".credit.safetensors"
 
 
@@ -67,7 +67,7 @@ class _Traces(Store):
             record if record and all(self.path(key, side).is_file() for side in (_GRAPH, _CREDIT)) else None
         )
 
-    def save(self, key: str, response: Response, traced: Trace, readings: Readings) -> dict[str, Any]:
+    def save(self, key: str, response: Response, traced: Trace, readings: RiskInputs) -> dict[str, Any]:
         "Write the side files, and return the record."
         save_graph(traced.graph, self.path(key, _GRAPH))
         parts = {name: getattr(traced.credit, name) for name in ("embedding", "bias", "error")}
@@ -96,7 +96,7 @@ class _Traces(Store):
         response = Response(graph.prompt, record["forced"], record["cut_off"])
         features: Features = {name[5:]: parts.pop(name) for name in [*parts] if name.startswith("risk.")}
         credit = Credit(graph.prompt, record["target"], **parts)
-        readings = Readings(features, record["closed_book"], record["setting"])
+        readings = RiskInputs(features, record["closed_book"], record["setting"])
         return assemble(example, response, credit, graph, sources, readings, detector)
 
 # %% ../../nbs/api/explainer/batch.ipynb #ef5222fc
@@ -138,7 +138,7 @@ def _checked(model: Model, why: Explanation, checks: Checks) -> Explanation:
             why = replace(why, diagnosis=replace(why.diagnosis, problems=problems))
     return why
 
-# %% ../../nbs/api/explainer/batch.ipynb #376af7d1
+# %% ../../nbs/api/explainer/batch.ipynb #cd2580cc
 def explain_many(
     model: Model,
     examples: Sequence[Example],
@@ -171,7 +171,7 @@ def explain_many(
         except Exception as error:
             return error
         setting = setting_of(model.identity, example, response.prompt, traced.graph.info["prompt"])
-        return store.save(key(example), response, traced, Readings(features, closed, setting))
+        return store.save(key(example), response, traced, RiskInputs(features, closed, setting))
 
     def work(missing: list[Example]) -> Iterator[tuple[Example, dict[str, Any] | Exception]]:
         for start in range(0, len(missing), _CHUNK):

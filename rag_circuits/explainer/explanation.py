@@ -6,7 +6,7 @@
 __all__ = ['PassageSentence', 'AnswerSentence', 'credited_sentences', 'sourced_sentences', 'CreditedPassage', 'Explanation',
            'traced_for_a_card', 'assemble', 'explain']
 
-# %% ../../nbs/api/explainer/explanation.ipynb #9d4555a5
+# %% ../../nbs/api/explainer/explanation.ipynb #3846a4a5
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
@@ -23,7 +23,7 @@ from ..core.own_prompts import not_found
 from ..core.prompt import Control
 from ..detection.features import Features, closed_book, read_features
 from ..detection.risk import RiskDetector, prompt_kind, setting_of
-from ..diagnosis.causes import Readings, examine
+from ..diagnosis.causes import RiskInputs, examine
 from rag_circuits.explainer.checks import (
     CorpusSource,
     as_detector,
@@ -183,7 +183,7 @@ class Explanation:
     def _repr_html_(self) -> str:
         return str(card_html(self.card))
 
-# %% ../../nbs/api/explainer/explanation.ipynb #5724e764
+# %% ../../nbs/api/explainer/explanation.ipynb #560ada50
 def traced_for_a_card(
     model: Model,
     example: Example,
@@ -215,7 +215,7 @@ def assemble(
     credit: Credit,
     graph: Graph,
     sources: AnswerSources | None,
-    readings: Readings,
+    readings: RiskInputs,
     detector: RiskDetector | None = None,
 ) -> Explanation:
     "The explanation of a traced response."
@@ -252,7 +252,7 @@ def assemble(
         notes=tuple(not_found(example)),
     )
 
-# %% ../../nbs/api/explainer/explanation.ipynb #54b82bcf
+# %% ../../nbs/api/explainer/explanation.ipynb #306c2530
 def explain(
     model: Model | str | Path | torch.nn.Module,  # from `load_model`, or anything that it takes
     question: str,
@@ -293,7 +293,7 @@ def explain(
         raise response
     traced, features = traced_for_a_card(model, example, response, style, method, transcoders, by_sentence)
     setting = setting_of(model.identity, example, response.prompt, traced.graph.info["prompt"])
-    readings = Readings(features, closed_book(model, [example])[0], setting)
+    readings = RiskInputs(features, closed_book(model, [example])[0], setting)
     return assemble(example, response, traced.credit, traced.graph, traced.sources, readings, detector)
 
 

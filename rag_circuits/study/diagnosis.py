@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['as_logged', 'planted_cases', 'what_happened', 'measure_diagnosis', 'measure_repair']
 
-# %% ../../nbs/api/study/diagnosis.ipynb #2461da98
+# %% ../../nbs/api/study/diagnosis.ipynb #b19de81f
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -20,7 +20,7 @@ from ..core.text import names_in
 from ..data.questions import load_questions
 from ..detection.features import RISK_FEATURES, closed_book, read_features
 from ..detection.risk import RiskDetector, setting_of
-from ..diagnosis.causes import Readings, examine
+from ..diagnosis.causes import RiskInputs, examine
 from ..diagnosis.repair import REPAIR_VERSION, Repairer, choose
 from ..explainer.cache import cached_traces, responses
 from ..models.forward import record_prompt
@@ -88,7 +88,7 @@ def planted_cases(split: str, each: int, seed: int = 0) -> Iterator[tuple[Exampl
     known = (e for e in chains if e.metadata["world"] == "known" and len(e.hops) == 1)
     fresh = (e for e in invented if names_in(e.golds[0]))
     strangers = [e.golds[0] for e in chains if e.metadata["world"] == "invented" and len(e.hops) == 6]
-    for cause in CAUSES:
+    for cause in (c for c in CAUSES if c != "evidence_dropped"):  # that one needs a logged prompt
         for number in range(each):
             if (example := next(known if cause == "memory" else fresh, None)) is None:
                 raise InputError(
@@ -137,7 +137,7 @@ def measure_diagnosis(
         row, example, [traced] = rows.iloc[i], asked[i], cached_traces(model, response, [Method()])
         features = {name: np.array(values, np.float32) for name, values in row["features"].items()}
         setting = setting_of(model.identity, example, response.prompt, style.prompt)
-        readings = Readings(features, None if pd.isna(row["closed"]) else row["closed"], setting)
+        readings = RiskInputs(features, None if pd.isna(row["closed"]) else row["closed"], setting)
         correct = None if pd.isna(row["correct"]) else bool(row["correct"])
         graded = examine(example, response.answer, correct, traced.credit, readings)
         blind = examine(

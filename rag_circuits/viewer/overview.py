@@ -22,7 +22,7 @@ from ..logs.fields import follow
 from .card import Card
 from .markup import template
 
-# %% ../../nbs/api/viewer/overview.ipynb #134db2d9
+# %% ../../nbs/api/viewer/overview.ipynb #fd4fb03d
 ACTIONS = {
     "empty": (
         "Fix the empty retrievals",
@@ -31,6 +31,10 @@ ACTIONS = {
     "recall": (
         "Retrieve the missing evidence",
         "Check that the corpus has it. Then fetch more passages, add keyword search, or follow entities.",
+    ),
+    "dropped": (
+        "Let the evidence reach the prompt",
+        "It was retrieved, and then left out. Check the reranker's cut-off, or raise the context budget.",
     ),
     "rerank": ("Filter out distracting passages", "The evidence was there. Rerank, or send fewer passages."),
     "ground": (
@@ -58,7 +62,7 @@ ACTIONS = {
     ),
 }
 _FOR_CAUSE = {"nothing_retrieved": "empty", "evidence_missing": "recall", "distractor": "rerank"}
-_FOR_CAUSE |= {"memory": "ground", "stopped_early": "steps", "unknown": "read"}
+_FOR_CAUSE |= {"memory": "ground", "stopped_early": "steps", "unknown": "read", "evidence_dropped": "dropped"}
 
 
 def actions_for(diagnosis: Diagnosis) -> Iterator[str]:
@@ -75,7 +79,7 @@ def actions_for(diagnosis: Diagnosis) -> Iterator[str]:
     if diagnosis.repair and diagnosis.repair.method:
         yield "repairs"
 
-# %% ../../nbs/api/viewer/overview.ipynb #931f609a
+# %% ../../nbs/api/viewer/overview.ipynb #8c1253e7
 def document(passage: Passage) -> str:
     "The name of the document that a passage is from."
     text = " ".join(passage.text.split())
@@ -85,7 +89,7 @@ def document(passage: Passage) -> str:
 def blamed_document(card: Card) -> str | None:
     "The document that is blamed for this answer, if any is."
     shares, finding = card.credit.shares.passages, card.diagnosis and card.diagnosis.finding
-    if not finding or finding.cause in ("none", "memory", "refused"):
+    if not finding or finding.cause in ("none", "memory", "refused", "evidence_dropped"):
         return None
     if finding.passage is not None:
         return document(card.example.passages[finding.passage])
