@@ -13,8 +13,7 @@ import torch
 
 from rag_circuits.core.prompt import Control, Prompt
 from rag_circuits.models.control import attention_control
-from rag_circuits.models.forward import Tape, step
-from rag_circuits.models.generation import prefill
+from rag_circuits.models.forward import Tape, feed, step
 from rag_circuits.models.loading import Model, load_model
 from rag_circuits.models.prompts import build_prompt
 
@@ -31,8 +30,8 @@ def hugging_face(model: Model, prompts: list[Prompt], new: int, control: Control
 
 
 def ours(model: Model, prompts: list[Prompt], new: int, control: Control | None) -> None:
-    tapes = [Tape(model.network, len(prompt) + new) for prompt in prompts]
-    ends = [prefill(tape, replace(p, control=control))[-1] for tape, p in zip(tapes, prompts, strict=True)]
+    tapes = [Tape(model.network, len(p) + new).follow(replace(p, control=control)) for p in prompts]
+    ends = [feed(tape, p.ids)[-1] for tape, p in zip(tapes, prompts, strict=True)]
     logits = model.network.logits(torch.stack(ends))
     for _ in range(new - 1):
         logits = step(tapes, logits.argmax(-1, keepdim=True).tolist())

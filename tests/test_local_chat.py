@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from rag_circuits.core.example import Passage
-from rag_circuits.models import chat as local_chat
+from rag_circuits.models import generation
 from rag_circuits.models.chat import LocalChat, Query, Request, answer
 from rag_circuits.models.prompts import conversation_ids
 
@@ -16,8 +16,8 @@ def run(model, requests):
 def test_shared_reading_changes_no_reply_and_saves_the_work(tiny_chat, monkeypatch):
     queries = [Query("Which river?", PASSAGES, facts=("A fact.",) * k) for k in range(4)]
     requests = [Request(query.messages, temperature=t, seed=7, tokens=5) for query in queries for t in (0, 1)]
-    alone, step, read = [run(tiny_chat, [request])[0] for request in requests], local_chat.step, []
-    monkeypatch.setattr(local_chat, "step", lambda t, c: read.append(sum(map(len, c))) or step(t, c))
+    alone, step, read = [run(tiny_chat, [request])[0] for request in requests], generation.step, []
+    monkeypatch.setattr(generation, "step", lambda t, c: read.append(sum(map(len, c))) or step(t, c))
     together = run(tiny_chat, requests)
     assert [reply.text for reply in together] == [reply.text for reply in alone]
     assert together[0].text != together[1].text

@@ -1,15 +1,18 @@
 from dataclasses import replace
 from itertools import pairwise
+from types import SimpleNamespace
 
 import pytest
 import torch
 from tiny_models import FAMILIES, assert_close, dense, random_hf
+from tokenizers import Tokenizer, decoders
+from tokenizers.models import BPE
 
 from rag_circuits.core.errors import InputError
 from rag_circuits.core.example import Example, Passage
-from rag_circuits.core.prompt import Region
-from rag_circuits.models.forward import feed
-from rag_circuits.models.generation import generate, respond
+from rag_circuits.core.prompt import Prompt, Region
+from rag_circuits.models.forward import feed, record_prompt
+from rag_circuits.models.generation import generate, respond, token_texts
 from rag_circuits.models.loading import load_model
 from rag_circuits.models.prompts import MARKER, Style, build_prompt
 from rag_circuits.tracing.method import Method
@@ -185,3 +188,41 @@ def test_a_character_of_several_tokens(scripted):
     response = scripted(["\n", "an 🦉 owl", END])
     assert response.answer == "an 🦉 owl"
     assert "" in response.prompt.pieces[response.prompt.final[0] :]
+
+
+def test_a_tape_that_was_recorded_again_is_not_mistaken_for_its_parts(tiny_chat):
+    style, example = Style(answer_tokens=2), replace(EXAMPLES[2], system=None)
+    [first] = responses(tiny_chat, style, [example], for_tracing="cache")
+    record_prompt(tiny_chat.network, first.prompt, first.tape)  # now one chunk, where there were three
+    [alone], [later] = (
+        responses(tiny_chat, style, [example], for_tracing=True, after=a) for a in (None, first)
+    )
+    assert torch.equal(later.tape.stream(2), alone.tape.stream(2))
+
+
+def test_each_response_is_yielded_before_the_later_ones_are_read(tiny_chat, monkeypatch):
+    tapes, style = set(), Style(answer_tokens=2)
+    monkeypatch.setattr("rag_circuits.models.generation.feed", lambda t, ids: tapes.add(t) or feed(t, ids))
+    prompts = [build_prompt(tiny_chat.tokenizer, example, style) for example in EXAMPLES]
+    assert [len(tapes) for _ in generate(tiny_chat, prompts, style, batch_size=1)] == [1, 2, 3, 4]
+
+
+def test_the_work_of_finishing_an_answer_is_linear_in_its_length(tiny_chat, monkeypatch):
+    decoded, copies, decode, extend = [], [], tiny_chat.tokenizer.decode, Prompt.extend
+    monkeypatch.setattr(Prompt, "extend", lambda *args: copies.append(1) or extend(*args))
+    monkeypatch.setattr(
+        tiny_chat.tokenizer, "decode", lambda ids, **o: decoded.extend(ids) or decode(ids, **o)
+    )
+    [response] = responses(tiny_chat, Style(answer_tokens=200), EXAMPLES[:1], one_line=False)
+    assert len(response.prompt.final) == 200 and len(decoded) < 200 * 10 and len(copies) == 1
+
+
+def test_token_texts_keep_the_spaces_and_bytes_of_a_sentencepiece_vocabulary():
+    names = ["▁an", "▁", "▁owl", *(f"<0x{byte:02X}>" for byte in "🦉".encode())]
+    pieces = Tokenizer(BPE({name: i for i, name in enumerate(names)}, [], byte_fallback=True))
+    pieces.decoder = decoders.Sequence(
+        [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+    )
+    tokenizer, owl = SimpleNamespace(decode=lambda ids, **_: pieces.decode(ids)), ["", "", "", "🦉"]
+    texts = token_texts(tokenizer, [0, 1, 3, 4, 5, 6, 3, 4, 5, 6, 1, 2, 2])
+    assert texts == ["an", " ", *owl, *owl, " ", " owl", " owl"]
