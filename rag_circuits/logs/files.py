@@ -212,7 +212,7 @@ def maybe_spelled_out(value: Any) -> Any:
     except InputError:
         return value
 
-# %% ../../nbs/api/logs/files.ipynb #aeeeddf8
+# %% ../../nbs/api/logs/files.ipynb #4a562925
 def _decoded(file: Any, encoding: str | None) -> Iterator[str]:
     name = encoding or "utf-8"
     try:
@@ -222,7 +222,7 @@ def _decoded(file: Any, encoding: str | None) -> Iterator[str]:
     except LookupError:
         raise InputError(f"unknown encoding {name!r}; --encoding takes a name such as cp1252") from None
     blocks = iter(partial(file.read1, 1 << 16), b"")
-    pieces = (piece for block in blocks for piece in re.findall(rb"[^\r\n]+\s*|\s+", block))
+    pieces = (piece for block in blocks for piece in ([block] if block.isspace() else block.splitlines(True)))
     try:
         yield from webencodings.iter_decode(pieces, codec, errors="strict")[0]
     except UnicodeError:

@@ -171,14 +171,14 @@ def read_log(
     records = chain(top, records)
     return _examples(trace_records(records) if traces else records, named, traces)
 
-# %% ../../nbs/api/logs/read.ipynb #4af7890d
+# %% ../../nbs/api/logs/read.ipynb #89a76314
 Template = str | Path | Sequence[Any] | OwnPrompt
 
 
 def as_template(
     given: Template,  # text or messages, with `{question}` and `{context}`; a `Path` is read as a file
     *,
-    passage: str = "{text}",  # how to write each passage, with `{n}`, `{title}`, `{source}` or its other fields
+    passage: str = "{text}",  # each passage's format, with `{n}`, `{title}`, `{source}` or other fields
     separator: str = "\n\n",
 ) -> OwnPrompt:
     "Read a prompt template, and check that it has the placeholders that it needs."
