@@ -1,7 +1,9 @@
 """Loading transcoders: every layout, the input conventions, the cache, and what is refused."""
 
 import json
+import re
 import shutil
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 import huggingface_hub
@@ -10,6 +12,7 @@ import pytest
 import torch
 from sae_lens import SAE, JumpReLUSkipTranscoder, JumpReLUTranscoder, SkipTranscoder, Transcoder
 from sae_lens.loading import pretrained_sae_loaders
+from sae_lens.loading.pretrained_saes_directory import get_pretrained_saes_directory
 from safetensors.torch import load_file, save_file
 from tiny_models import random_hf
 
@@ -257,7 +260,7 @@ def test_two_transcoders_for_a_layer_and_a_newer_format_are_refused(model, tmp_p
     ("source", "cause"),
     [
         ("./nowhere", "no such folder"),
-        ("nowhere", "no SAELens release"),
+        ("nowhere", "or a SAELens release"),
         ("gpt2-small-res-jb", "autoencoders"),
         ("mntss-gemma-2-2b-2.5m-clt-as-per-layer", "cross-layer"),
         ("gemma-scope-2-1b-it-transcoders-all", ":PATTERN"),
@@ -284,6 +287,86 @@ def hub(tmp_path, monkeypatch):
     monkeypatch.setattr(huggingface_hub, "list_repo_files", listing)
     monkeypatch.setattr(pretrained_sae_loaders, "hf_hub_download", download)
     return fetched
+
+
+@pytest.fixture
+def hub_cache(tmp_path, monkeypatch):
+    "Gives a repository's folder in an empty Hugging Face cache. Any request fails the test."
+
+    def request(*args, **options):
+        pytest.fail("asked the hub")
+
+    def snapshot(repository):
+        root = tmp_path / f"models--{repository.replace('/', '--')}"
+        (root / "refs").mkdir(parents=True)
+        (root / "refs/main").write_text("0" * 40)
+        return root / "snapshots" / ("0" * 40)
+
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", request)
+    monkeypatch.setattr(huggingface_hub, "list_repo_files", request)
+    monkeypatch.setattr("sae_lens.SAE.from_pretrained", request)
+    return snapshot
+
+
+def test_a_cached_repository_loads_with_no_request_unless_a_layer_is_missing(model, hub_cache):
+    folder = write_tracer(hub_cache("owner/name") / "narrow", layers := own_neurons(model))
+    assert_holds(load_transcoders("owner/name/narrow", model), layers)
+    (folder / "layer_2.safetensors").unlink()
+    with pytest.raises(pytest.fail.Exception, match="asked the hub"):
+        load_transcoders("owner/name/narrow", model)
+
+
+@pytest.mark.parametrize(
+    ("source", "loader"),
+    [
+        ("mwhanna-qwen3-0.6b-transcoders-lowl0", "mwhanna_transcoder"),
+        ("gemma-scope-2b-pt-transcoders", "gemma_2_transcoder"),
+        ("gemma-scope-2-1b-it-transcoders-all:*_16k_l0_small", "gemma_3"),
+    ],
+)
+def test_a_cached_release_is_read_with_no_request_as_saelens_reads_it(
+    source, loader, model, hub_cache, monkeypatch
+):
+    name, _, pattern = source.partition(":")
+    release = get_pretrained_saes_directory()[name]
+    [path] = [
+        p
+        for i, p in release.saes_map.items()
+        if fnmatchcase(i, pattern or "*") and re.search(r"layer_0(?!\d)", p)
+    ]
+    weights, file = with_extras(own_neurons(model))[0], hub_cache(release.repo_id) / path
+    skip, threshold = weights.pop("W_skip"), weights.pop("threshold")
+    (file.parent if loader == "mwhanna_transcoder" else file).mkdir(parents=True)
+    if loader == "mwhanna_transcoder":
+        stored = weights | {"W_enc": weights["W_enc"].T}
+    elif loader == "gemma_3":
+        stored = {key.lower(): w for key, w in weights.items()}
+        stored, file = (
+            stored | {"threshold": threshold, "affine_skip_connection": skip},
+            file / "params.safetensors",
+        )
+    else:
+        np.savez(
+            file := file / "params.npz",
+            threshold=threshold.numpy(),
+            **{k: w.numpy() for k, w in weights.items()},
+        )
+    if file.suffix == ".safetensors":
+        save_file({key: w.contiguous() for key, w in stored.items()}, file)
+    ours = find_transcoders(source).read(0)
+
+    def download(repo_id, filename, subfolder="", **_):
+        assert file.as_posix().endswith(Path(subfolder, filename).as_posix())
+        return str(file)
+
+    monkeypatch.setattr(pretrained_sae_loaders, "hf_hub_download", download)
+    monkeypatch.setattr(
+        pretrained_sae_loaders, f"get_{loader}_config_from_hf", lambda *_: {"dtype": "float32"}
+    )
+    _, theirs, _ = pretrained_sae_loaders.NAMED_PRETRAINED_SAE_LOADERS[loader](release.repo_id, path)
+    torch.testing.assert_close(dict(ours), theirs)
 
 
 def test_a_folder_of_a_hub_repository_at_a_revision(model, tmp_path, hub):

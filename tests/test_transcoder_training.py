@@ -17,10 +17,10 @@ from rag_circuits.study import survey as study
 from rag_circuits.transcoders import step as training_step
 from rag_circuits.transcoders import training
 from rag_circuits.transcoders.files import load_transcoders
-from rag_circuits.transcoders.fit import evaluate_transcoders, fill_buffer, plan_tokens
+from rag_circuits.transcoders.fit import evaluate_transcoders
 from rag_circuits.transcoders.sets import transcoder_input
 from rag_circuits.transcoders.step import RECIPES, clip_rows, standard_frame
-from rag_circuits.transcoders.training import train_transcoders
+from rag_circuits.transcoders.training import fill_buffer, plan_tokens, train_transcoders
 
 pytestmark = pytest.mark.filterwarnings("ignore:the (dev|test) split of chains")
 

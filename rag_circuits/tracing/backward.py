@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['FlowWatcher', 'FlowStrip', 'LayerPass', 'Sources', 'backward', 'pass_back']
 
-# %% ../../nbs/api/tracing/backward.ipynb #7d254ae3
+# %% ../../nbs/api/tracing/backward.ipynb #5453de90
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -13,8 +13,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ..models.attention import by_key_head, pattern_strips
-from ..models.forward import LayerState, Tape
+from ..models.forward import LayerState, Tape, by_key_head, pattern_strips
 from .bases import Basis, Units, bias_credit
 from .targets import Target
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['BASE_BYTES', 'weight_count', 'flow_memory', 'seconds_per_token']
 
-# %% ../../nbs/api/tracing/memory.ipynb #6cf600df
+# %% ../../nbs/api/tracing/memory.ipynb #e01f4149
 import time
 from typing import Any
 
@@ -13,8 +13,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from ..models.architectures import PACK_BELOW
-from ..models.attention import strip_rows
-from ..models.forward import KEEP_ALL_BELOW
+from ..models.forward import KEEP_ALL_BELOW, strip_rows
 from ..models.network import Linear
 
 # %% ../../nbs/api/tracing/memory.ipynb #efdae27f
