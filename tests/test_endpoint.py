@@ -4,14 +4,10 @@ import json
 import math
 import os
 import pickle
-import socket
-import subprocess
-import sys
 import threading
 import time
 from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from pathlib import Path
 
 import pytest
 
@@ -324,22 +320,19 @@ def test_a_judge_that_fails_leaves_the_answer_unlabelled(serve):
 
 
 def test_a_real_server_says_what_the_local_model_does(tiny_chat_folder, tiny_chat):
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        port = free.getsockname()[1]
-    where = ["--host", "127.0.0.1", "--port", str(port), "--device", "cpu", "--dtype", "float32"]
-    command = [Path(sys.executable).with_name("transformers"), "serve", str(tiny_chat_folder), *where]
-    with subprocess.Popen(command, env=os.environ | {"HF_HUB_OFFLINE": "1"}) as server:
-        try:
-            for _ in range(600):
-                with socket.socket() as probe:
-                    if server.poll() is not None or not probe.connect_ex(("127.0.0.1", port)):
-                        break
-                time.sleep(0.5)
-            chat = Endpoint(str(tiny_chat_folder), f"http://127.0.0.1:{port}/v1", max_tokens=6, concurrency=1)
-            asked = [Request(request.messages, tokens=6) for request in requests(3)]
-            remote = ask(chat, asked)
-        finally:
-            server.kill()
+    "The server is `transformers serve`, in a thread: a new process would import torch again."
+    from transformers.cli.serve import Serve
+
+    folder, asked = str(tiny_chat_folder), [Request(request.messages, tokens=6) for request in requests(3)]
+    real = Serve(folder, host="127.0.0.1", port=0, device="cpu", dtype="float32", non_blocking=True)
+    try:
+        deadline = time.monotonic() + 120
+        while not real.server.started and time.monotonic() < deadline:
+            time.sleep(0.02)
+        port = real.server.servers[0].sockets[0].getsockname()[1]
+        chat = Endpoint(folder, f"http://127.0.0.1:{port}/v1", max_tokens=6, concurrency=1)
+        remote = ask(chat, asked)
+    finally:
+        real.kill_server()
     assert [reply.text for reply in remote] == [reply.text for reply in ask(LocalChat(tiny_chat), asked)]
     assert all(reply.text and reply.cut_off for reply in remote) and ask(chat, asked) == remote

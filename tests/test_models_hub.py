@@ -9,6 +9,10 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import huggingface_hub
 import pytest
 from huggingface_hub import constants
+from tiny_models import random_hf
+from tokenizers import Tokenizer
+from tokenizers.models import WordLevel
+from transformers import PreTrainedTokenizerFast
 
 from rag_circuits.models.hub import describe_model, download_bytes, unavailable
 from rag_circuits.models.loading import load_model
@@ -17,12 +21,19 @@ NAME, COMMIT = "someone/tiny", "a" * 40
 
 
 @pytest.fixture(scope="module")
-def repository(tmp_path_factory, tiny_chat):
-    "The tiny model's files, with its weights in two shards."
-    folder = tmp_path_factory.mktemp("repository")
-    tiny_chat.hf.save_pretrained(folder, max_shard_size="4MB")
-    tiny_chat.tokenizer.save_pretrained(folder)
+def repository(tmp_path_factory):
+    "A tiny model's files. It has two shards of weights, a chat template, and an end token of its own."
+    folder, hf = tmp_path_factory.mktemp("repository"), random_hf("llama", num_hidden_layers=1)
+    hf.generation_config.eos_token_id = [2, 7]
+    hf.save_pretrained(folder, max_shard_size="30KB")
+    words = Tokenizer(WordLevel({"<s>": 0, "river": 1}, unk_token="<s>"))
+    PreTrainedTokenizerFast(tokenizer_object=words, chat_template="{{ messages }}").save_pretrained(folder)
     return folder
+
+
+@pytest.fixture(scope="module")
+def original(repository):
+    return load_model(repository, device="cpu", dtype="float32")
 
 
 @pytest.fixture
@@ -85,11 +96,11 @@ def assert_same(model, original):
     assert (model.revision, model.tokenizer_digest) == (original.revision, original.tokenizer_digest)
 
 
-def test_a_cached_model_makes_no_request(hub, snapshot, tiny_chat):
+def test_a_cached_model_makes_no_request(hub, snapshot, original):
     model = load_model(NAME, device="cpu", dtype="float32")
-    assert_same(model, tiny_chat)
+    assert_same(model, original)
     assert model.name == load_model(model.hf).name == NAME
-    assert describe_model(NAME)[0].num_hidden_layers == 2
+    assert describe_model(NAME)[0].num_hidden_layers == 1
     assert (download_bytes(NAME), unavailable(NAME), hub) == (0, None, [])
 
 
@@ -104,13 +115,13 @@ def test_a_cached_model_makes_no_request(hub, snapshot, tiny_chat):
         "chat_template.jinja",
     ],
 )
-def test_a_partly_cached_model_is_completed_and_then_makes_no_request(hub, snapshot, tiny_chat, missing):
+def test_a_partly_cached_model_is_completed_and_then_makes_no_request(hub, snapshot, original, missing):
     lost = list(snapshot.glob(missing))
     weights = sum(file.stat().st_size for file in lost if file.suffix == ".safetensors")
     for file in lost:
         file.unlink()
     assert lost and download_bytes(NAME) == weights
-    assert_same(load_model(NAME, device="cpu", dtype="float32"), tiny_chat)
+    assert_same(load_model(NAME, device="cpu", dtype="float32"), original)
     assert hub and all(file.exists() for file in lost)
     hub.clear()
     load_model(NAME, device="cpu", dtype="float32")
