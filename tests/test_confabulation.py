@@ -8,7 +8,6 @@ import pytest
 from fake_chat import RuleChat
 from sklearn.metrics import roc_auc_score
 
-from rag_circuits.confabulation.calibration import calibration_error, corrected
 from rag_circuits.confabulation.confidence import (
     lexical_confidence,
     lexical_parts,
@@ -25,13 +24,14 @@ from rag_circuits.confabulation.injection import (
     injection_arms,
     stated,
 )
-from rag_circuits.confabulation.phc import oracle_label, phc, questions_needed, simulate_sweeps
+from rag_circuits.confabulation.phc import corrected, oracle_label, phc, questions_needed, simulate_sweeps
 from rag_circuits.core.example import Passage
 from rag_circuits.data.chains import make_chains
 from rag_circuits.models.chat import Answer, Query, Reply
 from rag_circuits.models.grading import token_f1
 from rag_circuits.stats import bootstrap
 from rag_circuits.stats.bootstrap import Estimate
+from rag_circuits.stats.calibration import calibration_error
 from rag_circuits.stats.contrast import combination, unpaired_difference
 
 
@@ -145,14 +145,6 @@ def test_the_power_formula_agrees_with_simulation(few_draws):
 def test_an_unpaired_difference_adds_the_variances():
     found = unpaired_difference(Estimate(0.7, 0.4, 1.0), Estimate(0.5, 0.1, 0.9))
     assert (found.value, found.low, found.high) == pytest.approx((0.2, -0.3, 0.7))
-
-
-def test_the_calibration_error_of_a_calibrated_signal_has_an_interval_that_reaches_zero():
-    rng = np.random.default_rng(0)
-    sure = rng.random(300)
-    calibrated, twice_too_sure = (calibration_error(sure, rng.random(300) < p) for p in (sure, sure / 2))
-    assert calibrated.low < 0.01 < calibrated.value < calibrated.high
-    assert 0.15 < twice_too_sure.low < 0.25 < twice_too_sure.high
 
 
 def test_the_correction_finds_planted_overconfidence_at_k_star_only():

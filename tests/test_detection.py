@@ -19,6 +19,7 @@ from rag_circuits.core.example import Example, Passage
 from rag_circuits.core.graph_files import row_graph
 from rag_circuits.core.prompt import Region
 from rag_circuits.detection.catalogue import BASELINES, fit_detector
+from rag_circuits.detection.features import observe
 from rag_circuits.detection.graph_transformer import (
     Design,
     GraphTransformer,
@@ -27,10 +28,9 @@ from rag_circuits.detection.graph_transformer import (
     to_dgl,
 )
 from rag_circuits.detection.linear import LinearDetector, fit_linear
-from rag_circuits.detection.signals import forward_signals
 from rag_circuits.detection.validation import balanced_halves, cross_validate, planted_rows, transfer
 from rag_circuits.metrics.structure import SIX
-from rag_circuits.models.forward import record_prompt
+from rag_circuits.models.generation import Response
 from rag_circuits.models.prompts import Style, build_prompt
 from rag_circuits.study.detection import score_detectors
 from rag_circuits.study.survey import survey
@@ -110,8 +110,9 @@ def test_an_empty_graph_is_named(planted):
 
 def test_without_dgl_only_the_transformer_is_refused(monkeypatch):
     code = (
-        "import sys; from rag_circuits.detection import catalogue, planted;"
-        "catalogue.BASELINES['six metrics'](planted.planted_rows(40));"
+        "import sys; from rag_circuits.detection import catalogue, risk, risk_training, validation;"
+        "import rag_circuits.study.detection;"
+        "catalogue.BASELINES['six metrics'](validation.planted_rows(40)); risk.shipped_digest();"
         "print({'dgl', 'torch'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
@@ -207,7 +208,7 @@ def test_signals_equal_those_of_the_hugging_face_model(tiny_chat):
         "1", "Which river?", (Passage("Tarnwick is on the Dessel."),), "So. Answer: Dessel river"
     )
     prompt = build_prompt(tiny_chat.tokenizer, example, Style(prompt="reasoning"))
-    found = forward_signals(tiny_chat, record_prompt(tiny_chat.network, prompt), prompt)
+    _, found = observe(tiny_chat, Response(prompt), Style(prompt="reasoning"), Method())
     start, final = prompt.positions(Region.ANSWER)[0], list(prompt.final)
     logits, cache = tiny_chat.bridge.run_with_cache(torch.tensor([prompt.ids]))
     assert found["answer_log_prob"] == pytest.approx(

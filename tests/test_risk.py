@@ -5,13 +5,16 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import rag_circuits as rc
 from rag_circuits.core.errors import InputError
 from rag_circuits.core.example import Example, Passage
 from rag_circuits.core.findings import ON_BY_DEFAULT, REPAIRS, Attempt
 from rag_circuits.core.prompt import Region
-from rag_circuits.detection.features import VIEWS, read_features
+from rag_circuits.detection.catalogue import RISK_VIEWS
+from rag_circuits.detection.features import read_features
 from rag_circuits.detection.risk import RiskDetector, shipped_detector
 from rag_circuits.detection.risk_training import (
     Labelled,
@@ -45,7 +48,7 @@ def planted(n, effect, seed=0):
     "Answers of three sentences, in which only `gain` tells a wrong sentence, by `effect`."
     rng, answers = np.random.default_rng(seed), []
     for i in range(n):
-        features = {name: rng.normal(size=4) for view in VIEWS.values() for name in view}
+        features = {name: rng.normal(size=4) for view in RISK_VIEWS.values() for name in view}
         features |= {name: rng.normal(size=(4, 3)) for name in ("routes", "attention", "hidden")}
         right = rng.random(3) > 0.2
         features["gain"][1:] += effect * right
@@ -63,10 +66,48 @@ def test_features_do_not_depend_on_what_was_shared(tiny_chat):
         build_prompt(tiny_chat.tokenizer, replace(EXAMPLE, answer=a)) for a in (EXAMPLE.answer, "Aul")
     )
     alone = read_features(tiny_chat, prompt)
-    assert set(alone) == {name for view in VIEWS.values() for name in view} and len(alone["gain"]) == 4
+    assert set(alone) == {name for view in RISK_VIEWS.values() for name in view} and len(alone["gain"]) == 4
     for near in (record_prompt(tiny_chat.network, prompt), response_tape(tiny_chat, other)):
         for name, values in read_features(tiny_chat, prompt, near).items():
             np.testing.assert_allclose(values, alone[name], atol=2e-3, rtol=1e-3, err_msg=name)
+
+
+class LargestTensor(TorchDispatchMode):
+    size = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        self.size = max(self.size, result.numel() if isinstance(result, torch.Tensor) else 0)
+        return result
+
+
+def test_a_long_answer_is_read_in_chunks_with_the_models_own_probabilities(tiny_chat):
+    answer = " ".join(f"The river floods in year {n}." for n in range(70))
+    prompt = build_prompt(tiny_chat.tokenizer, replace(EXAMPLE, answer=answer))
+    span = prompt.positions(Region.ANSWER)
+    with LargestTensor() as largest:
+        found = token_signals(response_tape(tiny_chat, prompt), prompt)
+    assert len(span) > 512 and largest.size <= 256 * len(tiny_chat.tokenizer)
+    passages = prompt.positions(Region.PASSAGE)
+    cut = range(passages[0], passages[-1] + 1)
+    ids, some = torch.tensor(prompt.ids), torch.arange(0, len(span), 37)
+    with torch.no_grad():
+        read, alone = (
+            tiny_chat.hf(own[None], logits_to_keep=some + len(own) - len(span) - 1).logits[0].log_softmax(-1)
+            for own in (ids, torch.tensor(np.delete(prompt.ids, cut)))
+        )
+    chosen = range(len(some)), ids[span][some]
+    expected = {"log_prob": read[chosen], "log_prob_alone": alone[chosen]}
+    expected |= {"entropy": -(read.exp() * read).sum(-1), "divergence": (read.exp() * (read - alone)).sum(-1)}
+    for name, values in expected.items():
+        np.testing.assert_allclose(found[name][some], values, atol=1e-3, err_msg=name)
+
+
+def test_words_are_near_within_two_adjacent_sentences_and_the_question(tiny_chat):
+    passages = (Passage("Hesby has mills. Boats sail there. Wool sells well. Hesby has bells."),)
+    answer = "Mills, boats, Tarnwick. Mills, wool. Hesby, wool, bells, geese. Geese. It is."
+    prompt = build_prompt(tiny_chat.tokenizer, replace(EXAMPLE, passages=passages, answer=answer))
+    assert read_features(tiny_chat, prompt)["nearest"][1:].tolist() == [1, 0.5, 0.75, 0, 1]
 
 
 def test_the_short_backward_pass_gives_the_whole_ones_flow(tiny_chat):
@@ -97,6 +138,15 @@ def test_held_out_scores_find_a_planted_effect_and_no_other(effect, low, high):
     rows = held_out_scores(planted(160, effect), {"ours": [["gain", "regret"], ["hidden"]]})
     for _, own in rows.groupby(rows["sentence"] > 0):
         assert low < score_table(own, ["ours"])["AUROC"][0].value < high
+
+
+def test_an_answer_with_unlabelled_sentences_gets_one_held_out_row():
+    answers = planted(60, 3)
+    answers[0] = replace(answers[0], sentences=None)
+    rows = held_out_scores(answers, {"ours": [["gain"]]})
+    assert rows["sentence"].tolist() == [0, *[0, 1, 2, 3] * 59] and rows["ours"].between(0, 1).all()
+    assert [*rows.columns[4:]] == ["length", "new words", "log-probability", "ours"]
+    assert rows["log-probability"][0] == -answers[0].features["log_prob"][0]
 
 
 def test_a_detector_is_calibrated_on_new_answers(detector):

@@ -6,6 +6,7 @@ from scipy import stats
 from rag_circuits.core.errors import InputError
 from rag_circuits.stats import bootstrap as resampling
 from rag_circuits.stats.bootstrap import Estimate, bootstrap, mean, paired_difference, proportion, spearman
+from rag_circuits.stats.calibration import calibration_error, correction_gain, reliability
 from rag_circuits.stats.contrast import _basis, _rank_gap, auroc, auroc_difference, contrast
 from rag_circuits.stats.verdict import holm
 
@@ -181,6 +182,7 @@ RAMP = np.arange(160.0)
         (lambda: paired_difference(RAMP, RAMP), "every resample gives 0"),
         (lambda: auroc_difference(range(28), [0] * 14 + [1] * 14, [0] * 14 + [1] * 14), "resample gives 0"),
         (lambda: proportion([None]), "too few rows (0; 1 needed) (1 missing)"),
+        (lambda: calibration_error([], [], equal_bins=6), "too few rows (0; 5 needed)"),
         (lambda: spearman([], []), "too few rows (0; 5 needed)"),
         (lambda: spearman(RAMP, RAMP * 0), "one of the two columns is constant"),
         (lambda: spearman(RAMP, RAMP == 0), "% of the resamples"),
@@ -208,6 +210,7 @@ def test_a_constant_covariate_changes_nothing(rng):
         (lambda: mean([1, 2], groups=["a", None]), "have no group"),
         (lambda: mean(["one"]), "a column of numbers"),
         (lambda: mean([[1, 2]]), "one value for each row"),
+        (lambda: calibration_error([0.5], [1], equal_bins=0), "at least 1"),
         (lambda: holm([1.5]), "between 0 and 1"),
     ],
 )
@@ -230,7 +233,45 @@ def test_holm_by_hand():
     assert len(holm([])) == 0
 
 
-def test_holm_controls_the_family_and_keeps_a_strong_effect(rng):
+def test_holm_controls_the_family_and_keeps_a_strong_effect(rng, monkeypatch):
+    monkeypatch.setattr("gc.collect", lambda: 0)  # statsmodels collects in every call, which is slow
     corrected = np.array([holm([1e-4, *rng.random(20)]) for _ in range(1000)])
     assert (corrected[:, 0] < 0.05).all()
     assert 0.03 < (corrected[:, 1:] < 0.05).any(axis=1).mean() < 0.07
+
+
+def test_the_calibration_error_of_a_calibrated_signal_has_an_interval_that_reaches_zero(rng):
+    sure = rng.random(300)
+    calibrated, twice_too_sure = (calibration_error(sure, rng.random(300) < p) for p in (sure, sure / 2))
+    assert calibrated.low < 0.01 < calibrated.value < calibrated.high
+    assert 0.15 < twice_too_sure.low < 0.25 < twice_too_sure.high
+
+
+@pytest.mark.parametrize(("equal_bins", "sizes", "error"), [(None, [2, 6], 0.175), (2, [4, 4], 0.225)])
+def test_calibration_by_hand(equal_bins, sizes, error):
+    rows = pd.DataFrame({"sure": [0.1] * 2 + [0.9] * 2 + [0.95] * 4, "correct": [1, 0, 1, 1, 1, 1, 1, 0]})
+    rows = rows.assign(group=range(8))[::-1]
+    bins = reliability(rows, "sure", equal_bins=equal_bins)
+    assert bins["N"].tolist() == sizes
+    gaps = np.abs(bins["confidence"] - [accuracy.value for accuracy in bins["accuracy"]])
+    found = calibration_error(rows["sure"], rows["correct"], equal_bins=equal_bins)
+    assert found.value == pytest.approx(np.average(gaps, weights=sizes)) == pytest.approx(error)
+
+
+def test_the_calibration_gain_is_that_of_resampled_rows(rng, few_draws):
+    def error(sure, right):
+        return np.abs(np.bincount((10 * sure).astype(int), sure - right)).sum() / len(sure)
+
+    sure = rng.random(160)
+    columns = sure, sure / 2, rng.random(160) < sure / 2
+    slow = bootstrap(lambda a, b, right: error(a, right) - error(b, right), *columns, groups=GROUPS, null=0)
+    fast = correction_gain(*columns, GROUPS)
+    assert (slow.value, slow.low, slow.high, slow.p) == pytest.approx(
+        (fast.value, fast.low, fast.high, fast.p)
+    )
+
+
+def test_the_draws_are_numpys_for_the_seed():
+    picked = np.random.default_rng(3).integers(40, size=(2000, 40))
+    weights = np.concatenate([*resampling.complete_rows([RAMP], GROUPS).weights(3)])
+    np.testing.assert_array_equal(weights[:, ::4], [np.bincount(row, minlength=40) for row in picked])
