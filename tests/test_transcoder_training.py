@@ -94,7 +94,7 @@ def test_a_massive_token_neither_sets_the_scale_nor_takes_over_a_step():
 def test_training_improves_on_its_start_and_reaches_the_target_l0(family, tmp_path):
     model = pair(family)[1]
     recipe = replace(SMALL, tokens=12_000, expansion=4, l0=10)
-    untrained = replace(recipe, learning_rate=1e-9)
+    untrained = replace(recipe, learning_rate=1e-9, batch=recipe.tokens)  # the same start, and one step
     start, end = (
         evaluate_transcoders(
             model, train_transcoders(model, PROMPTS, tmp_path / name, recipe=r), UNSEEN
