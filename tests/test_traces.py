@@ -280,6 +280,7 @@ HELPERS = {
     "retry": [find(Q), llm(f"{NOTES}\n{Q}", "The D", error="cut off"), ANSWER],
     "wrapper": [find(Q), llm("Template(notes, question)", A, ANSWER)],
     "wrapper around a call with no content": [find(Q), ANSWER | {"child_runs": [step("llm")]}],
+    "wrapper that has the stream's text": [find(Q), llm("Template", A, ANSWER | {"outputs": None})],
     "tool call": [find(Q), llm(f"{NOTES}\n{Q}", said("One moment.", tool_calls=[CALL])), ANSWER],
     "second search": [
         find(Q, ["Varn has a market."]),
@@ -337,6 +338,40 @@ def test_the_answer_is_the_part_of_a_structured_reply_that_was_shown(reply):
     assert found.answer == A and "part of the model's reply" in found.notes[0]
 
 
+def test_json_that_holds_more_than_grades_is_an_answer():
+    reply = '{"river": "Dessel", "score": 0.9}'
+    steps = (
+        find(Q),
+        llm(f"{NOTES}\n{Q}", said(reply)),
+        llm(f"{NOTES}\n{Q}", said('{"ok": true, "why": "Note 2."}')),
+    )
+    assert core(read(*steps)) == [(Q, ALL, reply)]
+
+
+def test_a_draft_and_its_critique_in_the_output_are_no_second_answer():
+    draft, revised = llm(f"{NOTES}\n{Q}", "The Aul, I think."), llm(f"{NOTES}\n{Q}\nThe Aul, I think.", A)
+    assert core(read(find(Q), draft, revised, shown={"draft": "The Aul, I think.", "final": A})) == [
+        (Q, ALL, A)
+    ]
+    [found] = read(find(Q), ANSWER, llm(f"{NOTES}\n{A}", "It holds up."), shown=[A, "It holds up."])
+    assert found.answer == A and "It holds up." in found.notes[0]
+
+
+@pytest.mark.parametrize(
+    "calls",
+    [
+        [step("llm", {"prompt": Q, "documents": ALL}, {"text": A})],
+        [llm("Template('{notes} {question}')", A)],
+        [step("llm", {"messages": [{"role": "narrator", "content": NOTES}]}, {"text": A})],
+        [llm(f"{NOTES}\n{Q}", "La Dessel, oui."), llm("In English: La Dessel, oui.", A)],
+    ],
+    ids=["documents apart", "template", "unknown role", "translation"],
+)
+def test_a_prompt_that_is_not_what_read_the_passages_is_not_traced(calls):
+    [found] = read(find(Q), *calls, asked=Q, shown=A)
+    assert core([found]) == [(Q, ALL, A)] and found.prompt is None and "another prompt" in found.notes[-1]
+
+
 def chat(notes, *turns):
     return [["system", notes], *([("user", "assistant")[n % 2], text] for n, text in enumerate(turns))]
 
@@ -364,7 +399,7 @@ TURNS = {
 }
 
 
-@pytest.mark.parametrize("shown", [None, [A, A2], A2], ids=["silent", "both", "last"])
+@pytest.mark.parametrize("shown", [None, [A, A2], A2, [A, "Aul"]], ids=["silent", "both", "last", "edited"])
 @pytest.mark.parametrize("layout", TURNS)
 def test_each_turn_is_a_record_with_its_own_question_and_passages(layout, shown):
     found = read(*TURNS[layout], shown=shown)
@@ -392,8 +427,8 @@ def test_answers_to_sub_questions_are_steps_toward_one_answer(shown):
     question, answer = "Name both rivers.", "The Dessel and the Aul."
     plan, final = llm(question, f"1. {Q}\n2. {Q2}"), llm(f"{A}\n{A2}\n{question}", answer)
     [found] = read(plan, FIND_FIRST, FIRST, FIND_SECOND, SECOND, final, asked=question, shown=shown)
-    assert (
-        core([found]) == [(question, [TARNWICK, ORLOP, HESBY], answer)] and "several steps" in found.notes[-1]
+    assert core([found]) == [(question, [TARNWICK, ORLOP, HESBY], answer)] and "several steps" in str(
+        found.notes
     )
 
 

@@ -198,7 +198,7 @@ def _message(value: Any, what: str) -> Message:
             role = "tool"
     return Message(role, tuple(blocks))
 
-# %% ../../nbs/api/logs/messages.ipynb #8a39d671
+# %% ../../nbs/api/logs/messages.ipynb #dcc85ced
 def read_messages(values: Any, what: str = "message") -> list[Message]:
     "The messages of a list. An item that holds only reasoning is left out."
     if not isinstance(values, list | tuple):
@@ -215,7 +215,9 @@ def as_messages(values: Any, what: str = "message") -> tuple[tuple[str, str], ..
 def attachment_notes(messages: Iterable[Message]) -> tuple[str, ...]:
     "A note for the report if the messages hold content that is not text; otherwise nothing."
     types = ", ".join(dict.fromkeys(name[:40] for m in messages for name in m.texts("attachment")))
-    return (f"The prompt also held content that is not text ({types}), which is not traced.",) * bool(types)
+    return (
+        (f"The prompt also held content that is not text ({types}), which is not traced.",) if types else ()
+    )
 
 # %% ../../nbs/api/logs/messages.ipynb #998cdca1
 def request_messages(request: Any) -> list[Message]:

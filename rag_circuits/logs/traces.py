@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['INCOMPLETE', 'trace_records']
 
-# %% ../../nbs/api/logs/traces.ipynb #054b4f3b
+# %% ../../nbs/api/logs/traces.ipynb #f9e12f86
 import json
 import re
 from collections import Counter
@@ -16,140 +16,29 @@ from functools import cached_property
 from typing import Any
 
 from ..core.errors import InputError
-from .fields import as_passages
 from .files import Record, maybe_spelled_out
 from rag_circuits.logs.messages import (
     Message,
     attachment_notes,
     first_of,
-    message_fields,
-    read_messages,
     request_messages,
     response_message,
 )
-from .spans import TRACE_ONLY, Span, is_span, spans_of
-
-# %% ../../nbs/api/logs/traces.ipynb #5598d249
-_ASKED = ("question", "query", "query_str", "user_input", "user_query", "input", "q", "messages", "message")
-_ARGUMENTS = ("str_or_query_bundle", "query_bundle", "prompt", "text", "request", "inputs", "kwargs", "args")
-_ANSWER = ("final_answer", "answer", "generation", "response", "reply")
-_SHOWN = (*_ANSWER, "structured_response", "output", "result", "output_text", "messages", "text", "content")
-_VERDICT = re.compile(
-    r"\W*(?:[\w ]{1,20}:\W*)?(?:(yes|no|true|false|pass|fail|(?:not |ir|un|in)?"
-    r"(?:relevant|supported|grounded|safe|correct|faithful|useful))|[01]\.\d+|(?:\d|10)(?:/\d+)?)\W*",
-    re.I,
+from rag_circuits.logs.spans import (
+    ANSWER_KEYS,
+    TRACE_ONLY,
+    Span,
+    answer_field,
+    documents_in,
+    is_span,
+    is_verdict,
+    is_yes_or_no,
+    question_in,
+    shown_in,
+    spans_of,
 )
 
-
-def _conversation(value: Any) -> list[Message]:
-    "The messages that a value holds; none if it is not a message or a list of them."
-    with suppress(InputError):
-        return read_messages(value if isinstance(value, list) else [value])
-    return []
-
-
-def _question_in(value: Any) -> str:
-    "The one question in a step's input, or an empty string."
-    parsed = maybe_spelled_out(value)
-    if asked := [message.answer for message in _conversation(parsed) if message.role == "user"]:
-        return asked[-1]
-    if isinstance(parsed, Mapping):
-        keys = [key for key in (*_ASKED, *_ARGUMENTS) if key in parsed] or list(parsed) * (len(parsed) == 1)
-        return next(filter(None, (_question_in(parsed[key]) for key in keys)), "")
-    if isinstance(parsed, list):
-        return _question_in(parsed[0]) if len(parsed) == 1 else ""
-    return value if isinstance(value, str) else ""
-
-# %% ../../nbs/api/logs/traces.ipynb #f46647b6
-def _last_replies(messages: list[Message]) -> list[str]:
-    turns: list[list[str]] = [[]]
-    for message in messages:
-        if message.role == "user":
-            turns.append([])
-        elif message.role == "assistant" and message.answer and not message.texts("call"):
-            turns[-1].append(message.answer)
-    return [max(reversed(turn), key=lambda text: not _is_verdict(text)) for turn in turns if turn]
-
-
-def _shown_in(value: Any, any_key: bool = True) -> list[str]:
-    "The texts in a step's output that the user may have seen. A stream's chunks are also given joined."
-    parsed = maybe_spelled_out(value)
-    if messages := _conversation(parsed):
-        return [*_last_replies(messages), *[response_message(parsed).answer] * ("Chunk" in str(parsed))]
-    if isinstance(parsed, list):
-        texts = [text for item in parsed for text in _shown_in(item, any_key)]
-        return [*texts, "".join(texts)]
-    if not isinstance(parsed, Mapping):
-        return [str(value)] if value not in (None, "") else []
-    if first_of(parsed, "choices", "generations", "candidates"):
-        return [response_message(parsed).answer]
-    named = next(filter(any, (_shown_in(parsed.get(key), any_key) for key in _SHOWN)), [])
-    if not any_key:
-        return named
-    others = (t for key, item in parsed.items() if key not in _SHOWN for t in _shown_in(item))
-    return [*(named or (t for t in others if not _is_verdict(t))), *[value] * isinstance(value, str)]
-
-
-def _answer_field(value: Any) -> str:
-    "The answer inside structured output, a tool call's arguments, or a `Final Answer:` line."
-    parsed = maybe_spelled_out(value)
-    if isinstance(parsed, Mapping) and isinstance(answer := first_of(parsed, *_ANSWER), str):
-        return answer
-    if isinstance(parsed, Mapping | list):
-        items = parsed.values() if isinstance(parsed, Mapping) else parsed
-        return next(filter(None, map(_answer_field, items)), "")
-    found = re.search(r"(?is)(?:\banswer:|<answer>)(.*)", str(value))
-    return found[1].partition("</answer>")[0].strip() if found else ""
-
-
-def _is_verdict(text: str) -> bool:
-    "Whether a text is a bare yes, no or score, or JSON that grades something."
-    if isinstance(parsed := maybe_spelled_out(text.strip().strip("`").removeprefix("json")), Mapping):
-        grades = "relevan|score|grade|verdict|support|ground|faithful|hallucin|correct|safe|flag|rating"
-        return bool(re.search(grades, " ".join(parsed), re.I)) and not first_of(parsed, *_SHOWN)
-    return len(text) < 50 and bool(_VERDICT.fullmatch(text))
-
-# %% ../../nbs/api/logs/traces.ipynb #7cb0eeb6
-_FOUND = ("artifact", "documents", "docs", "output", "nodes", "source_nodes", "results", "retrievalResults")
-_FOUND_TOO = ("matches", "hits", "points", "passages", "chunks", "contexts", "context", "result", "content")
-
-
-def _document(value: Any) -> Any:
-    "A document with its text at the top, where a vector store keeps it further in."
-    if isinstance(value, list) and value:
-        return _document(value[0])
-    if isinstance(value, Mapping) and not isinstance(first_of(value, "text", "page_content", "content"), str):
-        for key in ("document", "payload", "_source", "content", "metadata"):
-            if isinstance(inner := value.get(key), Mapping) and first_of(
-                inner, "text", "page_content", "content"
-            ):
-                return {**{k: v for k, v in value.items() if k != key}, **inner}
-    return value
-
-
-def _documents(output: Any, split: bool = False) -> dict[str, Any] | None:
-    "A step's documents, by their text. With no list of them: None, or with `split`, the paragraphs."
-    found = maybe_spelled_out(output)
-    while isinstance(found, Mapping):
-        fields = message_fields(found) if "type" in found else found
-        keys = [key for key in (*_FOUND, *_FOUND_TOO) if fields.get(key) is not None]
-        if not keys:
-            break
-        found = maybe_spelled_out(fields[keys[0]])
-    if isinstance(found, list):
-        if len(found) == 1 and isinstance(found[0], list) and all(isinstance(d, str) for d in found[0]):
-            found = found[0]  # Chroma's batch of one query
-        with suppress(InputError):
-            documents, unique = list(map(_document, found)), dict[str, Any]()
-            for passage, document in zip(as_passages(documents), documents, strict=True):
-                unique.setdefault(passage.text, document)
-            return unique
-    if not split or found is None:
-        return None
-    text = found if isinstance(found, str) else json.dumps(found, ensure_ascii=False)
-    return {piece: piece for piece in map(str.strip, re.split(r"\n\s*\n", text)) if piece}
-
-# %% ../../nbs/api/logs/traces.ipynb #f915a535
+# %% ../../nbs/api/logs/traces.ipynb #c64de1c3
 _HELPER_NAME = re.compile(
     "grad(e|ing)|judg|evaluat|guard|moderat|critic|critiq|verif|rewrit|condens|classif|relevan|hallucinat|"
     "faithful|title|suggest",
@@ -175,7 +64,7 @@ class _Node:
 
     @cached_property
     def question(self) -> str:
-        return _question_in(self.span.input).strip()
+        return question_in(self.span.input).strip()
 
     @cached_property
     def prompt(self) -> list[Message]:
@@ -189,7 +78,7 @@ class _Node:
             return response_message(self.span.output)
         return Message("assistant", ())
 
-# %% ../../nbs/api/logs/traces.ipynb #8b531d20
+# %% ../../nbs/api/logs/traces.ipynb #0b2bfa6b
 def _with_events(span: Span, events: list[Span]) -> Span:
     "A span with the messages that were recorded as its events."
     requests = [event.input for event in events if event.input]
@@ -204,20 +93,28 @@ def _with_events(span: Span, events: list[Span]) -> Span:
     return replace(span, kind=kind, input=span.input or given or None, output=span.output or result)
 
 
+def _hand_down_reply(node: _Node, has_events: bool) -> None:
+    "A streamed reply may be recorded on the span around its call. Move it to the call that has the prompt."
+    calls = [child for child in node.children if child.span.kind == "llm" and child.span.input]
+    silent = [child for child in calls if not (child.span.output or child.span.error)]
+    if len(silent) == 1 and (node.span.kind == "llm" or has_events):
+        silent[0].span = replace(silent[0].span, output=node.span.output)
+        node.span = replace(node.span, output=None)
+
+
 def _kind_by_name(span: Span) -> str | None:
     "`retriever` or `reranker`, for an untyped span that is named like one and returns only documents."
-    if span.kind != "other" or not (
-        named := re.search("(?i)(rerank|compress|postprocess)|retriev|search", span.name)
-    ):
+    named = re.search("(?i)(rerank|compress|postprocess)|retriev|search", span.name)
+    if span.kind != "other" or not named:
         return None
-    found = _documents(span.output)
-    if found is None or first_of(maybe_spelled_out(span.output), *_ANSWER):
+    found = documents_in(span.output)
+    if found is None or first_of(maybe_spelled_out(span.output), *ANSWER_KEYS):
         return None
     if named[1]:
         return "reranker" if found else None
     return "retriever" if found or "retriev" in span.name.lower() else None
 
-# %% ../../nbs/api/logs/traces.ipynb #07be1668
+# %% ../../nbs/api/logs/traces.ipynb #5035d3c7
 def _tree(spans: list[Span]) -> list[_Node]:
     "The nodes of a trace, each parent before its children. The first is the root."
     events: dict[tuple[str, ...], list[Span]] = {}
@@ -239,12 +136,13 @@ def _tree(spans: list[Span]) -> list[_Node]:
     root.children += [node for node in loose if node is not root]  # their parents were not exported
     order = [root]
     for node in order:
+        _hand_down_reply(node, (node.span.id,) in events)
         order += node.children
     if len(order) < len(nodes) + (len(roots) != 1):
         raise InputError("its spans' parents form a loop")
     return order
 
-# %% ../../nbs/api/logs/traces.ipynb #d310851e
+# %% ../../nbs/api/logs/traces.ipynb #b459216b
 def _retrieved(node: _Node, any_tool: bool) -> dict[str, Any] | None:
     "A span's documents, if it is a retrieval."
     span, wraps_one = node.span, node.retrieves
@@ -252,11 +150,11 @@ def _retrieved(node: _Node, any_tool: bool) -> dict[str, Any] | None:
         return None
     if span.kind == "tool" and not wraps_one:
         searches = re.search("(?i)search|retriev|look|find|query|doc|knowledge", span.name)
-        return _documents(span.output, split=any_tool or bool(searches))
+        return documents_in(span.output, split=any_tool or bool(searches))
     if span.kind in ("retriever", "reranker"):
         text = isinstance(maybe_spelled_out(first_of(span.output, "output") or span.output), str)
-        return _documents(span.output, split=text and not wraps_one)
-    return _documents(span.output) if _kind_by_name(span) and not (wraps_one and node.generates) else None
+        return documents_in(span.output, split=text and not wraps_one)
+    return documents_in(span.output) if _kind_by_name(span) and not (wraps_one and node.generates) else None
 
 
 def _mark_upward(nodes: list[_Node], any_tool: bool = False) -> None:
@@ -280,8 +178,8 @@ def _mark_downward(nodes: list[_Node]) -> None:
         if whole and node.span.kind == "other" and node.documents is None and not node.in_tool:
             node.outer_question = node.outer_question or node.question
             if not node.shown:
-                node.shown = frozenset(map(_plain, _shown_in(node.span.output))) - {""}
-                node.has_output = any(_shown_in(node.span.output, any_key=False))
+                node.shown = frozenset(map(_plain, shown_in(node.span.output))) - {""}
+                node.has_output = any(shown_in(node.span.output, any_key=False))
         for child in node.children:
             child.outer_question, child.shown, child.has_output = (
                 node.outer_question,
@@ -328,7 +226,7 @@ class _Finder:
         found = (run for words in map(_words, messages) for size in self.sizes for run in _runs(words, size))
         return Counter(text for run in filter(self.texts.__contains__, found) for text in self.texts[run])
 
-# %% ../../nbs/api/logs/traces.ipynb #7f57ddfb
+# %% ../../nbs/api/logs/traces.ipynb #ee303cfa
 @dataclass(eq=False)
 class _Retrieval:
     order: int
@@ -353,6 +251,7 @@ class _Call:
     turn: object = None
     follow_up: bool = False  # it continues a conversation that holds an earlier reply
     wrote_query: bool = False
+    partial: bool = False  # the recorded prompt is a template, or the passages were another argument
     shown: int = 0  # 2 if its text is the trace's output, 1 if it is part of that
 
 
@@ -360,13 +259,13 @@ def _text(node: _Node) -> str:
     "What a model call said to the user."
     reply = node.reply
     if not node.shown or _plain(reply.answer) not in node.shown or reply.texts("call"):
-        for inner in map(_answer_field, [*reply.texts("call"), reply.answer]):
+        for inner in map(answer_field, [*reply.texts("call"), reply.answer]):
             if _plain(inner) in node.shown:
                 return inner
     acts = reply.texts("call") or re.search(r"(?m)^Action Input:", reply.answer)
     return "" if acts or not reply.answer.strip() else reply.answer
 
-# %% ../../nbs/api/logs/traces.ipynb #26c489ef
+# %% ../../nbs/api/logs/traces.ipynb #c9f701b8
 def _last_asked(node: _Node) -> str:
     return next(
         (m.answer.strip() for m in reversed(node.prompt) if m.role == "user" and m.answer.strip()), ""
@@ -375,28 +274,30 @@ def _last_asked(node: _Node) -> str:
 
 def _question(call: _Call, passages: _Finder) -> str:
     node, asked = call.node, _last_asked(call.node)
+    holds_passages = bool(passages([asked]))
     inputs = [q for q in (node.outer_question, node.branch.question if node.branch else "") if q]
-    inputs = [q for q in inputs if not (q == asked and passages([q]))]  # a whole prompt is no question
+    inputs = [q for q in inputs if not (q == asked and holds_passages)]  # a whole prompt is no question
     queries = [r.query for r in reversed(call.retrievals[-20:]) if r.query]
-    bare = bool(asked) and not passages([asked])
-    if not bare or all(message.role != "tool" for message in node.prompt):
-        inputs_and_queries = inputs + [q for q in queries if not bare or "?" in q or 2 * len(q) > len(asked)]
-    else:
-        inputs_and_queries = inputs
-    elsewhere = (
-        "" if call.follow_up else "\n".join(m.text for m in node.prompt if m.role in ("system", "user"))
-    )
-    held = (q for text in (asked, elsewhere) for q in inputs_and_queries if q in text)
-    return next(held, "") or next(iter([asked] * bare + inputs + queries), "")
+    if holds_passages or not asked:
+        offers, fallbacks = inputs + queries, inputs + queries
+    elif any(message.role == "tool" for message in node.prompt):
+        offers, fallbacks = inputs, [asked]
+    else:  # a query of a few keywords is no better than the message that holds them
+        offers, fallbacks = inputs + [q for q in queries if "?" in q or 2 * len(q) > len(asked)], [asked]
+    if call.partial or not (call.held or call.follow_up):
+        fallbacks = inputs + queries + fallbacks
+    elsewhere = [] if call.follow_up else [m.text for m in node.prompt if m.role in ("system", "user")]
+    held = (question for text in (asked, *elsewhere) for question in offers if question in text)
+    return next(held, fallbacks[0] if fallbacks else "")
 
-# %% ../../nbs/api/logs/traces.ipynb #87af1c48
+# %% ../../nbs/api/logs/traces.ipynb #b7d381d0
 class _Timeline:
     "The retrievals and replies so far, indexed so that matching a call costs only its prompt's length."
 
     def __init__(self, retrievals: list[_Node], calls: list[_Node]) -> None:
         self.passages = _Finder(text for node in retrievals for text in node.documents or ())
         self.queries = _Finder(node.question for node in retrievals)
-        self.replies = _Finder(text for node in calls if not _is_verdict(text := _text(node)))
+        self.replies = _Finder(text for node in calls if not is_verdict(text := _text(node)))
         self.by_passage: dict[tuple[_Node | None, str], _Retrieval] = {}
         self.by_query: dict[tuple[_Node | None, str], _Retrieval] = {}
         self.by_reply: dict[str, _Call] = {}
@@ -454,12 +355,15 @@ def _inherited(call: _Call, past: _Timeline) -> list[_Retrieval]:
     branch = call.node.branch if call.node.branch in past.latest else None
     return [] if call.follow_up and branch in past.read else past.latest.get(branch, [])
 
-# %% ../../nbs/api/logs/traces.ipynb #5cb14f14
+# %% ../../nbs/api/logs/traces.ipynb #44847201
 def _read_call(order: int, node: _Node, past: _Timeline) -> _Call:
     "Match a model call to its retrievals, its question and its turn, and add it to the timeline."
     given = [message.text for message in node.prompt if message.role != "assistant"]
     history = past.replies(m.answer for m in node.prompt if m.role == "assistant" and not m.texts("call"))
     call = _Call(order, node, _text(node), past.passages(m.text for m in node.prompt), past.replies(given))
+    if not call.held:
+        call.held = past.passages([json.dumps(node.span.input, ensure_ascii=False, default=str)])
+        call.partial = bool(call.held) or any(re.search(r"\{[a-z_]+\}", text) for text in given)
     # A reply that repeats its own passages is quoted only if it now occurs more often than it did there.
     earlier = filter(None, map(past.by_reply.get, call.mentions))
     call.quotes = [other for other in earlier if call.mentions[other.text] > other.mentions[other.text]]
@@ -483,7 +387,7 @@ def _read_call(order: int, node: _Node, past: _Timeline) -> _Call:
     past.read |= {node.branch, None}
     return call
 
-# %% ../../nbs/api/logs/traces.ipynb #3e40a740
+# %% ../../nbs/api/logs/traces.ipynb #c6c828c6
 def _from_prompt(node: _Node) -> _Node:
     "A retrieval that stands for the documents and tool results in a prompt, where no span recorded one."
     documents: dict[str, Any] = {}
@@ -491,7 +395,7 @@ def _from_prompt(node: _Node) -> _Node:
         if block.kind == "document":
             documents.setdefault(block.text, {"text": block.text, "title": block.title})
         elif block.kind == "result":
-            documents |= _documents(block.text, split=True) or {}
+            documents |= documents_in(block.text, split=True) or {}
     return _Node(Span("", kind="tool", start=node.span.start), documents=documents, branch=node.branch)
 
 
@@ -528,7 +432,7 @@ def _why_no_retrieval(spans: list[Span]) -> str:
         return f"its retrieval failed: {error}"
     return "its retrieval recorded no documents with text; have the span record each document's content"
 
-# %% ../../nbs/api/logs/traces.ipynb #e192188d
+# %% ../../nbs/api/logs/traces.ipynb #11686db1
 _HELPER_PROMPT = re.compile(
     r"\b(you are an? (\w+ ){0,2}(grader|judge|evaluator|critic|classifier)"
     r"|(grade|rate|score|assess|evaluate|judge|critique|verify) (the|this|whether|how|if)"
@@ -544,10 +448,10 @@ def _helper_signs(call: _Call) -> int:
 def _may_answer(call: _Call) -> bool:
     if not call.text or ((call.wrote_query or call.node.span.error) and not call.shown):
         return False
-    if not _is_verdict(call.text):
+    if not is_verdict(call.text):
         return True
-    bare = _VERDICT.fullmatch(call.text)
-    if not bare or (bare[1] and re.match(r"(?i)(wh(at|ich|o|ere|en|y)|how)\b", call.question)):
+    open_question = re.match(r"(?i)(wh(at|ich|o|ere|en|y)|how)\b", call.question)
+    if "{" in call.text or (open_question and is_yes_or_no(call.text)):
         return False
     return bool(call.shown) or not (_helper_signs(call) or call.follow_up)
 
@@ -555,7 +459,7 @@ def _may_answer(call: _Call) -> bool:
 def _rank(call: _Call) -> tuple[int, ...]:
     combines = len(call.quotes) > 1
     comments = len(call.quotes) == 1 and call.held.keys() <= call.quotes[0].held.keys()
-    plain = -_is_verdict(call.text) - _helper_signs(call)
+    plain = -is_verdict(call.text) - _helper_signs(call)
     return call.shown, plain, bool(call.held) or combines, not comments, call.order
 
 
@@ -568,59 +472,68 @@ def _first_writer(call: _Call) -> _Call:
         call = same[0]
     return call
 
-# %% ../../nbs/api/logs/traces.ipynb #33637a12
+# %% ../../nbs/api/logs/traces.ipynb #b73df2ea
+def _best(turn: list[_Call]) -> dict[_Call, list[_Call]]:
+    "A turn's answers, or else its failed call, each with the calls that may have been the answer instead."
+    if not (ranked := sorted(filter(_may_answer, turn), key=_rank, reverse=True)):
+        return {call: [] for call in [call for call in turn if call.node.span.error][-1:]}
+    best, *rest = ranked
+    rest = [call for call in rest if _plain(call.text) != _plain(best.text)]
+    if not best.shown:
+        return {best: rest + [call for call in turn if is_verdict(call.text) and not _may_answer(call)]}
+    rest = [c for c in rest if c.shown == best.shown and not _helper_signs(c) and not is_verdict(c.text)]
+    # Independent replies that are all in the output, as when two models answer one question.
+    quoted = set(best.quotes)
+    equals = {_plain(c.text): c for c in rest if c.shown == 2 and not c.quotes and c not in quoted}
+    return {best: [c for c in rest if _plain(c.text) not in equals], **{c: [] for c in equals.values()}}
+
+
 def _answers(calls: list[_Call]) -> list[tuple[_Call, list[_Call]]]:
-    "Each answer, or the failed call in its place, with the other calls that could have been it."
+    "The best of each turn in order, except a step toward another answer, or a check that followed one."
     turns: dict[object, list[_Call]] = {}
     for call in calls:
         turns.setdefault(call.turn, []).append(call)
-    chosen: list[tuple[_Call, list[_Call]]] = []
-    for turn in turns.values():
-        if ranked := sorted(filter(_may_answer, turn), key=_rank, reverse=True):
-            best, *rest = ranked
-            # Different texts that are all in the output, as when two models answer one question.
-            others = {_plain(c.text): c for c in reversed(rest) if c.shown == 2 and not _helper_signs(c)}
-            others.pop(_plain(best.text), None)
-            chosen += [(call, []) for call in others.values() if not _is_verdict(call.text)]
-            chosen.append(
-                (best, [call for call in turn if call.text and not call.wrote_query and call is not best])
-            )
-        elif failed := [call for call in turn if call.node.span.error]:
-            chosen.append((failed[-1], []))
-    # A reply that the user did not see is a step toward another answer, or a check that followed it.
-    steps = {other for call, _ in chosen for other in call.quotes if other.node.in_tool or not call.held}
-    last = {call.node.shown: call for call, _ in sorted(chosen, key=lambda pair: pair[0].order) if call.shown}
-    kept, rivals = [], dict(chosen)
-    for call, _ in chosen:
-        final = last.get(call.node.shown)
-        if not call.shown and call.text and final and call.order > final.order:
-            rivals[final].append(call)
-        elif call.shown or call not in steps:
+    rivals = {call: others for turn in turns.values() for call, others in _best(turn).items()}
+    chosen = sorted(rivals, key=lambda call: call.order)
+    steps = {other for call in chosen for other in call.quotes if other.node.in_tool or not call.held}
+    last_shown, kept = {call.node.shown: call for call in chosen if call.shown}, []
+    for call in chosen:
+        final = last_shown.get(call.node.shown)
+        if final and call.order > final.order and call.text:
+            if _helper_signs(call) or is_verdict(call.text) or not call.held:
+                continue
+            if call.retrievals[-1] is final.retrievals[-1] or (call.quotes and "?" not in call.question):
+                rivals[final].append(call)
+                continue
+        if call.shown or call not in steps:
             kept.append(call)
-    return [(call, rivals[call]) for call in sorted(kept, key=lambda call: call.order)]
+    return [(call, rivals[call]) for call in kept]
 
-# %% ../../nbs/api/logs/traces.ipynb #0a3628ea
+# %% ../../nbs/api/logs/traces.ipynb #721ec4af
+def _has_prompt(call: _Call) -> bool:
+    "Whether a call's own prompt can be traced to the passages."
+    rewords = not call.held and any(other.held for other in call.quotes)
+    return bool(call.node.prompt) and not call.partial and not rewords
+
+
 def _notes(call: _Call, source: _Call, rivals: list[_Call]) -> Iterator[str]:
-    differing = [other for other in rivals if _plain(other.text) != _plain(call.text)]
     if not call.shown and call.node.has_output:
         yield "No model call wrote the trace's output word for word, so the user may have seen other text."
-    if differing and not call.shown:
+    if rivals:
         yield (
-            f"The trace does not say which of {len(differing) + 1} model calls the user saw. "
-            f"One that was passed over wrote {_plain(differing[-1].text)[:80]!r}."
+            f"The trace does not make clear which of {len(rivals) + 1} model calls the user saw. "
+            f"One that was passed over wrote {_plain(rivals[0].text)[:80]!r}."
         )
     if call.text != call.node.reply.answer:
         yield "The answer is the part of the model's reply that the trace gave as its output."
     if source is not call:
         yield "A later model call repeated this answer. The prompt is that of the call that first wrote it."
-    if any(
-        other.held.keys() - source.held.keys() for other in (*source.quotes, *[call] * (source is not call))
-    ):
-        yield "The answer was written in several steps, and the traced step did not see every passage itself."
-    if not source.node.prompt:
-        yield "The trace did not record the prompt in a form that can be read."
+    if any(other.held.keys() - source.held.keys() for other in [call, *source.quotes]):
+        yield "The answer was written in several steps, and the step that wrote it did not see every passage."
+    if not _has_prompt(source):
+        yield "The trace has no prompt that holds this answer's passages, so another prompt is traced."
     if any(r.kind == "tool" and isinstance(d, str) for r in source.retrievals for d in r.documents.values()):
-        yield "The passages were cut from a tool's result, since no retriever span recorded them."
+        yield "The passages were taken from a tool's result, since no retriever span recorded them."
     yield from attachment_notes(source.node.prompt)
 
 
@@ -635,7 +548,7 @@ def _fields(call: _Call, source: _Call, seen: set[_Retrieval]) -> dict[str, Any]
     seen.update(fresh)
     if not (question := call.question or source.question):
         raise InputError("it recorded no question: give the root span an input, or the retrieval a query")
-    messages = [(message.role, message.text) for message in source.node.prompt]
+    messages = [(message.role, message.text) for message in source.node.prompt] if _has_prompt(source) else []
     return {
         "question": question,
         "passages": list(documents.values()),
@@ -678,19 +591,19 @@ def _records(first: Record, trace: str, spans: list[Span]) -> Iterator[Record]:
         except InputError as error:
             yield _incomplete(first, id, error)
 
-# %% ../../nbs/api/logs/traces.ipynb #ec31f134
+# %% ../../nbs/api/logs/traces.ipynb #da6a94f5
 def trace_records(records: Iterable[Record]) -> Iterator[Record]:
     "One record for each answer of each trace, in the order that the traces first appear."
     traces: dict[object, tuple[Record, list[Span]]] = {}
     for record in records:
-        first, spans = Record(record.number, record.where), [] if record.problem else spans_of(record.fields)
-        if record.problem or not is_span(record.fields):
-            traces[object()] = (
-                replace(first, problem=record.problem or "it is not a span, as the other records are"),
-                [],
-            )
+        first = Record(record.number, record.where)
+        spans, problem = [] if record.problem else spans_of(record.fields), record.problem
+        if not problem and not is_span(record.fields):
+            problem = "it is not a span, as the other records are"
         elif not all(span.trace for span in spans):
-            traces[object()] = replace(first, problem="a span has no trace id"), []
+            problem = "a span has no trace id"
+        if problem:
+            traces[object()] = replace(first, problem=problem), []
         for span in (span for span in spans if span.trace):
             traces.setdefault(span.trace, (first, []))[1].append(span)
     if not traces:

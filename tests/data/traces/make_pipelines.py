@@ -35,7 +35,7 @@ def save(name, text):
     "Write a gzipped export, with this machine's paths taken out."
     for path in (sys.prefix, sys.base_prefix, str(OUT.parent), str(Path.cwd())):
         text = re.sub(r"\\?/".join(map(re.escape, path.split("/"))), "", text)
-    text = re.sub(r"""(mlflow\.user\\*["']+: \\*["']+)\w+""", r"\1user", text)
+    text = re.sub(r"""(mlflow\.user\\*["']+: ?\\*["']+)\w+""", r"\1user", text)
     (OUT / f"{name}.gz").write_bytes(gzip.compress(text.encode(), mtime=0))
 
 
