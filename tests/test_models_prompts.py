@@ -1,4 +1,5 @@
 import copy
+import json
 from dataclasses import replace
 
 import pytest
@@ -6,7 +7,7 @@ from transformers import AutoTokenizer
 
 from rag_circuits.core.errors import InputError, ModelError
 from rag_circuits.core.example import Example, Passage, Turn
-from rag_circuits.core.prompt import Region
+from rag_circuits.core.prompt import Prompt, Region
 from rag_circuits.models.prompts import MARKER, Style, build_prompt
 
 PASSAGES = (Passage("Hesby is on the Aul.", "Hesby"), Passage("Tarnwick is on the Dessel."))
@@ -182,3 +183,18 @@ def test_refusals(tokenizers):
         Style(prompt="long")
     with pytest.raises(InputError, match="at least 1"):
         Style(answer_tokens=0)
+
+
+def test_finding_every_passage_reads_the_prompt_once(chat_tokenizer):
+    class Counted(tuple):
+        def __iter__(self):
+            passes.append(1)
+            return super().__iter__()
+
+    passes, built = [], build_prompt(chat_tokenizer, replace(EXAMPLE, passages=PASSAGES[1:] * 500))
+    prompt = replace(built, regions=Counted(built.regions))
+    assert {spelled(chat_tokenizer, prompt, Region.PASSAGE, j) for j in range(500)} == {PASSAGES[1].text}
+    assert len(passes) == 1
+    prompt.positions(Region.QUESTION).clear()  # a caller's own list
+    assert spelled(chat_tokenizer, prompt, Region.QUESTION) == EXAMPLE.question
+    assert Prompt.from_dict(json.loads(json.dumps(prompt.to_dict()))) == built

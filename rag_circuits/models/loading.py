@@ -25,7 +25,7 @@ from .forward import Tape, feed
 from .hub import cache_first, first_line, load_config, load_tokenizer
 from .network import Network, fastest_dtype
 
-# %% ../../nbs/api/models/loading.ipynb #8822ca18
+# %% ../../nbs/api/models/loading.ipynb #169a57a6
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
 
@@ -37,8 +37,8 @@ class Model:
     name: str
     revision: str  # a digest of its weights and configuration, the same in every number type
     tokenizer: Any  # None for a bare model, which can still trace token ids
-    hf: Any
-    bridge: Any
+    hf: Any  # the Hugging Face model
+    bridge: Any  # the TransformerLens bridge
     network: Network
 
     @property
@@ -92,7 +92,7 @@ def check_forward(model: Model, ids: Sequence[int], last_stream: Tensor) -> None
             f"so a graph would be wrong; the tested architectures are {', '.join(TESTED)}"
         )
 
-# %% ../../nbs/api/models/loading.ipynb #1beb0c43
+# %% ../../nbs/api/models/loading.ipynb #a59e45e5
 def _row_sums(parameter: Tensor) -> bytes:
     rows = parameter.detach().reshape(len(parameter) if parameter.dim() else 1, -1)
     sums = [
@@ -109,9 +109,8 @@ def _revision(hf: Any) -> str:
         if not k.startswith(ignored) and v is not None
     }
     weights = b"".join(sorted(map(_row_sums, hf.parameters())))
-    return hashlib.sha256(weights + json.dumps(settings, sort_keys=True, default=str).encode()).hexdigest()[
-        :16
-    ]
+    described = json.dumps(settings, sort_keys=True, default=str).encode()
+    return hashlib.sha256(weights + described).hexdigest()[:16]
 
 # %% ../../nbs/api/models/loading.ipynb #73c69177
 def _shared_copy(hf: Any) -> Any:
