@@ -16,7 +16,7 @@ from rag_circuits.escalation.evaluation import out_of_fold, routing_scores
 from rag_circuits.escalation.pipeline import choose_routes
 from rag_circuits.escalation.routers import FEATURES, LearnedRouter, question_features
 from rag_circuits.retrieval import search as dense
-from rag_circuits.study.escalation import about
+from rag_circuits.study.measure import question_columns
 
 
 def planted(signal, n=300):
@@ -63,7 +63,7 @@ def test_no_router_sees_the_group_or_the_outcome_that_it_is_scored_on(monkeypatc
     monkeypatch.setattr(evaluation, "LearnedRouter", Spy)
     out_of_fold(rows, ["x"])
     assert sorted(scored) == list(rows.index)
-    assert not set(FEATURES) & {*about(rc.Example("a", "Why?")), "f1", "correct", "recall", "gain"}
+    assert not set(FEATURES) & {*question_columns(rc.Example("a", "Why?")), "f1", "correct", "recall", "gain"}
 
 
 def test_a_fixed_threshold_changes_the_decisions_and_not_the_scores():

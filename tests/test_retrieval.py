@@ -1,3 +1,5 @@
+import socket
+
 import bm25s
 import numpy as np
 import pytest
@@ -7,6 +9,7 @@ from rag_circuits.core.errors import InputError
 from rag_circuits.core.example import Example, Passage
 from rag_circuits.core.text import names_in, normalise
 from rag_circuits.retrieval import graph as entities
+from rag_circuits.retrieval import search
 from rag_circuits.retrieval.corpus import Corpus, read_corpus, recall
 from rag_circuits.retrieval.graph import GraphRetriever, IterativeRetriever
 from rag_circuits.retrieval.search import BM25Retriever, DenseRetriever, Encoder
@@ -91,17 +94,33 @@ def test_a_users_corpus_is_a_table_or_a_folder(tmp_path):
     (tmp_path / "docs.csv").write_text("Title;Text\nHesby;A port.\nHesby;On the Aul.\n")
     assert read_corpus(tmp_path / "docs").texts == read_corpus(tmp_path / "docs.csv").texts
     assert read_corpus(tmp_path / "docs").texts == ["Hesby: A port.", "Hesby: On the Aul."]
+    (tmp_path / "docs/Hesby.md").write_bytes("A port.\r\n\r\nOn the\r\nAul.".encode("utf-16"))
+    assert read_corpus(tmp_path / "docs").texts == ["Hesby: A port.", "Hesby: On the\nAul."]
     (tmp_path / "bad.jsonl").write_text('{"text": "a"}\n{"body": "b"}')
     with pytest.raises(InputError, match="line 2: no text"):
         read_corpus(tmp_path / "bad.jsonl")
 
 
-def test_the_encoder_gives_the_vectors_of_sentence_transformers():
+def test_a_cached_encoder_loads_with_no_request_and_gives_the_librarys_vectors(monkeypatch):
     from sentence_transformers import SentenceTransformer
 
-    texts, encoder = (
-        ["Cork lies on the Lee.", "Salt is mined in Cheshire, and shipped from Liverpool."],
-        Encoder(),
-    )
-    expected = SentenceTransformer(encoder.name).encode(texts, normalize_embeddings=True)
-    assert encoder(texts) == pytest.approx(expected, abs=1e-5)
+    texts = ["Cork lies on the Lee.", "Salt is mined in Cheshire, and shipped from Liverpool."]
+    expected, tried = SentenceTransformer(Encoder().name).encode(texts, normalize_embeddings=True), []
+
+    def no_network(*args):
+        tried.append(args)
+        raise OSError("the network is down")
+
+    for name in ("connect", "send", "sendall"):
+        monkeypatch.setattr(socket.socket, name, no_network)
+    monkeypatch.setattr(socket, "getaddrinfo", no_network)
+    search._load.cache_clear()
+    assert Encoder()(texts) == pytest.approx(expected, abs=1e-5) and not tried
+
+
+def test_a_damaged_index_is_built_again(empty_cache):
+    before = [retriever.search(QUESTION) for retriever in retrievers(Corpus(CHAIN + OTHERS))]
+    for file in filter(lambda path: path.is_file(), (empty_cache / "indexes").rglob("*")):
+        file.write_bytes(file.read_bytes()[:-4] + b"oops")
+    with pytest.warns(UserWarning, match="damaged"):
+        assert [retriever.search(QUESTION) for retriever in retrievers(Corpus(CHAIN + OTHERS))] == before

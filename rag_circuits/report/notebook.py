@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['save_table', 'say', 'show_figure', 'show_table']
 
-# %% ../../nbs/api/report/notebook.ipynb #92e481fc
+# %% ../../nbs/api/report/notebook.ipynb #a039e8d4
 import csv
 from dataclasses import asdict
 from pathlib import Path
@@ -21,7 +21,7 @@ from matplotlib.figure import Figure
 from ..core.resources import atomic_write
 from ..core.text import csv_cell
 from .style import save_figure
-from ..runs.rows import note
+from ..runs.rows import log_access
 from ..stats.bootstrap import Estimate
 
 # %% ../../nbs/api/report/notebook.ipynb #6acbe654
@@ -74,7 +74,7 @@ def _write_latex(columns: list[_Column], path: Path) -> None:
     with atomic_write(path) as draft:
         draft.write_text(latex, encoding="utf-8", newline="\n")
 
-# %% ../../nbs/api/report/notebook.ipynb #2ee408f4
+# %% ../../nbs/api/report/notebook.ipynb #9523805e
 def save_table(frame: pd.DataFrame, out: str | Path, name: str) -> list[Path]:
     "Write `<out>/tables/<name>.csv` and `.tex`, and return the two paths."
     only_numbers_rows = frame.index.name is None and pd.api.types.is_integer_dtype(frame.index)
@@ -86,7 +86,7 @@ def save_table(frame: pd.DataFrame, out: str | Path, name: str) -> list[Path]:
     _write_csv(columns, paths[0])
     _write_latex(columns, paths[1])
     for path in paths:
-        note("saved", path)
+        log_access("saved", path)
     return paths
 
 # %% ../../nbs/api/report/notebook.ipynb #25c85e89

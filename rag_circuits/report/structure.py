@@ -24,7 +24,7 @@ from .style import CORRECT, WRONG, figure_style
 from ..stats.bootstrap import Estimate, average, spearman
 from ..stats.contrast import auroc, contrast
 
-# %% ../../nbs/api/report/structure.ipynb #5d5e667a
+# %% ../../nbs/api/report/structure.ipynb #3d43f4b2
 _LENGTHS = ["answer_tokens", "prompt_tokens"]
 
 
@@ -48,13 +48,14 @@ def _panels(rows: pd.DataFrame, metrics: Sequence[Metric]) -> list[tuple[str, st
         return [("", "", pd.DataFrame(columns=list(dict.fromkeys(needed))), 0)]
     if absent := [name for name in needed if name not in rows]:
         raise InputError(f"the rows lack these columns: {', '.join(absent)}")
+    # Pandas would copy the `attrs` and the other columns, which hold whole graphs, at every step.
+    rows = pd.DataFrame(rows).filter(dict.fromkeys([*needed, "final_tokens", "question_tokens"]))
     if len(twice := rows[rows.duplicated(["model", "dataset", "id"])]):
         raise InputError(
             f"question {twice['id'].iloc[0]} has several rows for one model; keep one setting's rows"
         )
     if not rows["correct"].dropna().isin([True, False]).all():
         raise InputError("the column 'correct' must hold true, false or missing values")
-    rows = pd.DataFrame(rows)  # without `attrs`, which pandas would copy at every step
     return [
         (str(model), str(dataset), part[part["correct"].notna()], int(part["correct"].isna().sum()))
         for (model, dataset), part in rows.groupby(["model", "dataset"], dropna=False, observed=True)

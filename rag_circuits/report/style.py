@@ -6,7 +6,7 @@
 __all__ = ['CORRECT', 'WRONG', 'figure_style', 'save_figure', 'draw_dots', 'class_means', 'draw_by_layer', 'caption', 'draw_band',
            'draw_points']
 
-# %% ../../nbs/api/report/style.ipynb #ae0d8bbc
+# %% ../../nbs/api/report/style.ipynb #8c563995
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -21,7 +21,7 @@ from matplotlib.figure import Figure
 from numpy.typing import ArrayLike, NDArray
 
 from ..core.resources import atomic_write
-from ..runs.rows import note
+from ..runs.rows import log_access
 from ..stats.bootstrap import Estimate, mean
 
 # %% ../../nbs/api/report/style.ipynb #fa037b99
@@ -37,23 +37,24 @@ def figure_style() -> Iterator[None]:
         sns.set_theme("paper", "whitegrid", _OTHERS, font="DejaVu Sans", color_codes=False, rc=settings)
         yield
 
-# %% ../../nbs/api/report/style.ipynb #3750b74f
+# %% ../../nbs/api/report/style.ipynb #b83aa312
 def save_figure(figure: Figure, out: str | Path, name: str) -> list[Path]:
     "Write `<out>/figures/<name>.png` and `.pdf`, and return the two paths."
     unstamped = {"png": {"Software": None}, "pdf": {"CreationDate": None, "Creator": None, "Producer": None}}
     paths = [Path(out, "figures", f"{name}.{kind}") for kind in unstamped]
     dpi, engine = figure.get_dpi(), figure.get_layout_engine()
-    with figure_style():
+    with figure_style(), mpl.rc_context({"figure.autolayout": False, "figure.constrained_layout.use": False}):
         try:
             # Laying a figure out costs more than drawing it, so do that once for both files.
             figure.set_dpi(200)  # first, since the width of text depends on it
-            figure.draw_without_rendering()
+            if engine is not None:
+                engine.execute(figure)
             box = figure.get_tightbbox().padded(0.1)
-            figure.set_layout_engine("none")
+            figure.set_layout_engine(None)  # with "none", `savefig` would still draw twice
             for path, (kind, metadata) in zip(paths, unstamped.items(), strict=True):
                 with atomic_write(path) as draft:
                     figure.savefig(draft, format=kind, dpi=200, bbox_inches=box, metadata=metadata)
-                note("saved", path)
+                log_access("saved", path)
         finally:
             figure.set_dpi(dpi)
             figure.set_layout_engine(engine)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Corpus', 'Retrieved', 'Retriever', 'top_k', 'retrieved_at', 'recall', 'read_corpus']
 
-# %% ../../nbs/api/retrieval/corpus.ipynb #394915e8
+# %% ../../nbs/api/retrieval/corpus.ipynb #6bac3d5e
 import hashlib
 import json
 import re
@@ -19,7 +19,7 @@ import numpy as np
 
 from ..core.errors import InputError
 from ..core.example import Example, Passage
-from ..logs.files import read_records
+from ..logs.files import read_records, read_text
 
 # %% ../../nbs/api/retrieval/corpus.ipynb #e7952cb4
 class Corpus:
@@ -87,17 +87,13 @@ def recall(found: Sequence[Passage], example: Example) -> float:
     wanted = {(p.title, p.text) for p in example.passages if p.supporting}
     return len(wanted & {(p.title, p.text) for p in found}) / len(wanted) if wanted else float("nan")
 
-# %% ../../nbs/api/retrieval/corpus.ipynb #d88b926c
+# %% ../../nbs/api/retrieval/corpus.ipynb #42c5a094
 _TEXT = ("text", "contents", "page_content")
 
 
 def _paragraphs(folder: Path) -> Iterator[Passage]:
     for path in sorted(p for p in folder.rglob("*") if p.suffix.lower() in (".txt", ".md") and p.is_file()):
-        try:
-            text = path.read_text(encoding="utf-8-sig")
-        except UnicodeDecodeError:
-            raise InputError(f"{path}: not UTF-8 text; save it as UTF-8") from None
-        for paragraph in filter(str.strip, re.split(r"\n\s*\n", text)):
+        for paragraph in filter(str.strip, re.split(r"\n\s*\n", read_text(path))):
             yield Passage(paragraph.strip(), path.stem.replace("_", " "), path.relative_to(folder).as_posix())
 
 

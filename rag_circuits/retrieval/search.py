@@ -5,36 +5,33 @@
 # %% auto #0
 __all__ = ['DEFAULT_ENCODER', 'BM25Retriever', 'Encoder', 'embed', 'DenseRetriever']
 
-# %% ../../nbs/api/retrieval/search.ipynb #961a5d31
-from collections.abc import Iterator, Sequence
+# %% ../../nbs/api/retrieval/search.ipynb #23a57ef0
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
 import bm25s
 import numpy as np
-from safetensors.numpy import load_file, save_file
 
 from ..core.errors import InputError, ModelError
-from ..core.resources import atomic_write
 from ..core.text import normalise
 from .corpus import Corpus, Retrieved, retrieved_at, top_k
-from ..runs.map import run_map
+from ..runs.map import progress
 from ..runs.store import Store, make_key
 
-# %% ../../nbs/api/retrieval/search.ipynb #f067ea73
+# %% ../../nbs/api/retrieval/search.ipynb #fa5ba99d
 def _index(corpus: Corpus, key: str) -> tuple[dict[str, int], dict[str, np.ndarray]]:
+    "Each word's column, and the sparse table of scores."
     store = Store("indexes")
-    path = store.path(key, ".safetensors")
-    if (saved := store.get(key)) is None or not path.exists():
+    if (saved := store.get_arrays(key)) is None:
         if not any(words := [normalise(text).split() for text in corpus.texts]):
             raise InputError("the corpus has no words to index")
         model = bm25s.BM25()
         model.index(words, create_empty_token=False, show_progress=False)
-        with atomic_write(path) as draft:
-            save_file({name: model.scores[name] for name in ("data", "indices", "indptr")}, draft)
-        store.put(key, saved := {"words": model.vocab_dict})
-    return saved["words"], load_file(path)
+        saved = model.vocab_dict, {name: model.scores[name] for name in ("data", "indices", "indptr")}
+        store.put_arrays(key, *saved)
+    return saved
 
 
 class BM25Retriever:
@@ -57,7 +54,7 @@ class BM25Retriever:
             scores[self._table["indices"][own]] += self._table["data"][own]
         return retrieved_at(self.corpus, [i for i in top_k(scores, k) if scores[i] > 0], scores)
 
-# %% ../../nbs/api/retrieval/search.ipynb #50ee54de
+# %% ../../nbs/api/retrieval/search.ipynb #82b2e9a6
 DEFAULT_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 
 
@@ -66,10 +63,12 @@ def _load(name: str) -> Any:
     from sentence_transformers import SentenceTransformer
     from torch import nn
 
+    from rag_circuits.models.hub import cache_first
     from rag_circuits.models.network import Linear
 
+    needs = ("modules.json", "sentence_bert_config.json", "tokenizer.json")
     try:
-        encoder = SentenceTransformer(name)
+        encoder = cache_first(SentenceTransformer, name, needs=needs)
     except (OSError, ValueError) as error:
         raise ModelError(f"can't load the encoder {name!r}: {str(error).splitlines()[0]}") from error
     # torch's own products are slow on AMD processors.
@@ -92,26 +91,25 @@ class Encoder:
         )
         return np.asarray(vectors, np.float32)
 
-# %% ../../nbs/api/retrieval/search.ipynb #d45d5049
+# %% ../../nbs/api/retrieval/search.ipynb #c626d6ad
 _BLOCK = 512
 
 
 def embed(encoder: Encoder, texts: Sequence[str]) -> np.ndarray:
     "One vector for each text, read from the cache or else encoded and cached."
-    store = Store("indexes")
-
-    def key(block: Sequence[str]) -> str:
-        return make_key(encoder=encoder.name, texts=block)
-
-    def work(missing: list[Sequence[str]]) -> Iterator[tuple[Sequence[str], dict[str, int]]]:
-        for block in missing:
-            with atomic_write(store.path(key(block), ".safetensors")) as draft:
-                save_file({"vectors": encoder(block)}, draft)
-            yield block, {"rows": len(block)}
-
-    blocks = [texts[start : start + _BLOCK] for start in range(0, len(texts), _BLOCK)]
-    run_map(blocks, work, store=store, key=key, label="Indexing")
-    return np.concatenate([load_file(store.path(key(block), ".safetensors"))["vectors"] for block in blocks])
+    store, blocks = (
+        Store("indexes"),
+        [texts[start : start + _BLOCK] for start in range(0, len(texts), _BLOCK)],
+    )
+    keys = [make_key(encoder=encoder.name, texts=block) for block in blocks]
+    vectors = {i: saved[1]["vectors"] for i, key in enumerate(keys) if (saved := store.get_arrays(key))}
+    missing = [i for i in range(len(blocks)) if i not in vectors]
+    with progress("Indexing" if missing else None, len(blocks), done=len(vectors)) as advance:
+        for i in missing:
+            vectors[i] = encoder(blocks[i])
+            store.put_arrays(keys[i], {}, {"vectors": vectors[i]})
+            advance()
+    return np.concatenate([vectors[i] for i in range(len(blocks))])
 
 # %% ../../nbs/api/retrieval/search.ipynb #d9fc2453
 class DenseRetriever:
