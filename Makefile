@@ -1,12 +1,18 @@
 # Every target sets up .venv first, so each works in a fresh clone.
 
 PROFILE ?= quick
+# How many checks `make test` runs at once.
+JOBS ?= 2
 NOTEBOOKS ?= nbs/index.ipynb nbs/guides nbs/paper
 # DGL's wheels stop at Python 3.11, so we prefer it.
 PYTHON ?= $(shell python3.11 -c '' 2>/dev/null && echo python3.11 || echo python3)
 
+SHELL := bash
 BIN := .venv/bin
+# Each stamp marks one set of installed packages. The development set includes the other two.
 STAMP := .venv/.installed
+RUN_STAMP := $(or $(wildcard $(STAMP)),.venv/.installed-run)
+LAB_STAMP := $(or $(wildcard $(STAMP)),.venv/.installed-lab)
 # Starts a recipe that must neither read nor fill the user's cache.
 SCRATCH = scratch=$$(mktemp -d) && trap 'rm -rf "$$scratch"' EXIT && export RAG_CIRCUITS_CACHE="$$scratch/cache"
 
@@ -15,15 +21,17 @@ SCRATCH = scratch=$$(mktemp -d) && trap 'rm -rf "$$scratch"' EXIT && export RAG_
 help: ## list these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-13s %s\n", $$1, $$2}' Makefile
 
-$(STAMP): pyproject.toml constraints.txt
+$(STAMP): EXTRAS = [dev]
+.venv/.installed-lab: EXTRAS = [lab]
+$(STAMP) .venv/.installed-lab .venv/.installed-run: pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/python -m pip install --constraint constraints.txt --editable '.$(EXTRAS)'
 	touch $@
 
-reproduce: $(STAMP) ## run the experiments and draw the paper; PROFILE=quick by default
+reproduce: $(RUN_STAMP) ## run the experiments and draw the paper; PROFILE=quick by default
 	$(BIN)/rag-circuits reproduce --profile $(PROFILE)
 
-lab: $(STAMP) ## open the notebooks in JupyterLab
+lab: $(LAB_STAMP) ## open the notebooks in JupyterLab
 	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/jupyter-lab
 
 docs: $(STAMP) ## render the site to _site, and check its links
@@ -44,9 +52,18 @@ export: $(STAMP) ## format and clean the notebooks, and export them to rag_circu
 	$(BIN)/nbdev-clean
 	$(BIN)/nbdev-export
 
-# The three long checks run together, on one thread each: torch's threads slow each other badly on shared cores.
-test: lint check-export browser ## run every check below
-	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(MAKE) --jobs=3 --output-sync --assume-old=browser smoke pytest notebooks types
+# The checks run side by side, the longest first, so that the cores stay busy until the end.
+# Each has one thread: torch's threads slow each other badly on shared cores.
+CHECKS := pytest notebooks smoke types check-export
+TIME = TIMEFORMAT="$$(printf '%-13s' $(1)) %0R s; CPU %0U s user, %0S s system"; time
+test: browser ## run every check below, and print how long each took
+	@export DURATIONS=$$(mktemp) OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1; \
+	trap 'printf "\nDurations:\n"; cat "$$DURATIONS"; rm "$$DURATIONS"' EXIT; \
+	{ $(call TIME,total) { $(MAKE) --no-print-directory timed-lint && \
+		$(MAKE) --no-print-directory --jobs=$(JOBS) --output-sync=recurse $(CHECKS:%=timed-%); } 2>&3; } 3>&2 2>>"$$DURATIONS"
+
+timed-%:
+	@{ $(call TIME,$*) $(MAKE) --assume-old=$(STAMP) --assume-old=browser $* 2>&3; } 3>&2 2>>"$$DURATIONS"
 
 lint: $(STAMP) ## check style, format and the layers of imports
 	$(BIN)/ruff check
@@ -66,11 +83,11 @@ browser: $(STAMP)
 	else $(BIN)/playwright install chromium; fi
 
 pytest: $(STAMP) browser ## run tests/
-	$(SCRATCH) && $(BIN)/pytest -q
+	$(SCRATCH) && $(BIN)/pytest -q --durations=15
 
 notebooks: $(STAMP) ## run the library's notebooks, the guides and the tour, one at a time
 	$(SCRATCH) && PATH="$(CURDIR)/$(BIN):$$PATH" \
 		$(BIN)/python scripts/run_notebooks.py nbs/api nbs/guides nbs/index.ipynb
 
-smoke: $(STAMP) ## run the experiments and the paper under the smoke profile
-	$(SCRATCH) && $(BIN)/rag-circuits reproduce --profile smoke --out "$$scratch/out"
+smoke: $(STAMP) ## run the experiments and the paper under the smoke profile, mostly on a tiny model
+	$(SCRATCH) && $(BIN)/python scripts/smoke.py "$$scratch"

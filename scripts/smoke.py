@@ -112,7 +112,7 @@ def print_slowest(out: Path) -> None:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("folder", type=Path, help="a new folder, for the tiny model and the run")
+    parser.add_argument("folder", type=Path, help="an empty folder, for the tiny model and the run")
     folder = parser.parse_args().folder.absolute()
     tiny, settings, out = folder / "tiny", folder / "settings.ini", folder / "out"
     save_tiny_model(tiny)

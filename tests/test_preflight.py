@@ -9,7 +9,7 @@ from huggingface_hub.errors import GatedRepoError
 from transformers import LlamaConfig
 
 from rag_circuits.cli.main import main
-from rag_circuits.study.preflight import memory_of, passes_of, requirements_of, unmet
+from rag_circuits.study.preflight import Requirements, memory_of, passes_of, requirements_of, unmet
 from rag_circuits.study.profiles import plan
 
 
@@ -59,3 +59,20 @@ def test_every_experiment_has_a_cost_that_grows_with_the_profile():
         [passes_of(step) for step in plan(name, only=["experiments"])] for name in ("smoke", "paper")
     )
     assert all(a < b or a == b == 0 for a, b in zip(small, large, strict=True))
+
+
+@pytest.mark.parametrize(
+    ("address", "variable", "message"),
+    [
+        ("https://judge.invalid/v1", "JUDGE_API_KEY", None),
+        ("https://judge.invalid/v1", "OPENAI_API_KEY", "JUDGE_API_KEY, which is not set"),
+        ("https://api.openai.com/v1", "OPENAI_API_KEY", None),
+        ("", "JUDGE_API_KEY", "has no address"),
+    ],
+)
+def test_a_judge_needs_a_key_that_would_be_sent_to_it(monkeypatch, address, variable, message):
+    for name in ("JUDGE_API_KEY", "OPENAI_API_KEY", "OPENAI_BASE_URL"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv(variable, "key")
+    found = list(unmet(Requirements((), (), (), False, (("judge", address),))))
+    assert [message in line for line in found] == ([True] if message else [])

@@ -5,8 +5,7 @@
 # %% auto #0
 __all__ = ['REMOVED', 'measure_blame', 'blame_table', 'sentence_table']
 
-# %% ../../nbs/api/study/blame.ipynb #bcd38db4
-import re
+# %% ../../nbs/api/study/blame.ipynb #25e5da03
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from typing import Any
@@ -17,6 +16,7 @@ import torch
 
 from ..core.example import Example
 from ..core.prompt import Prompt, Region
+from ..core.text import words_in
 from ..diagnosis.verify import removal_drops
 from ..explainer.cache import cached_traces
 from ..models.forward import Tape, record_prompt
@@ -27,10 +27,10 @@ from ..stats.bootstrap import bootstrap, mean, paired_difference
 from .measure import measure
 from ..tracing.method import Method
 
-# %% ../../nbs/api/study/blame.ipynb #42730796
+# %% ../../nbs/api/study/blame.ipynb #86b259c7
 def _overlap(example: Example, response: Response) -> list[int]:
-    said = set(re.findall(r"\w+", response.text.casefold()))
-    return [len(said & set(re.findall(r"\w+", f"{p.title} {p.text}".casefold()))) for p in example.passages]
+    said = set(words_in(response.text))
+    return [len(said & set(words_in(f"{p.title} {p.text}"))) for p in example.passages]
 
 
 def _attention(tape: Tape, prompt: Prompt) -> list[float]:

@@ -157,10 +157,12 @@ def measure(
     }
     return rows
 
-# %% ../../nbs/api/study/measure.ipynb #26a102a4
+# %% ../../nbs/api/study/measure.ipynb #13d9b19c
 def open_chat(model: str, endpoint: str = "", dtype: str = "") -> Chat:
     "Open `model` at an OpenAI-compatible endpoint, or load it on this machine if `endpoint` is empty."
-    return Endpoint(model, endpoint) if endpoint else LocalChat(load_model(model, dtype=dtype or None))
+    if endpoint:
+        return Endpoint(model, endpoint, key_variable="ENDPOINT_API_KEY")
+    return LocalChat(load_model(model, dtype=dtype or None))
 
 
 def open_judge(model: str = "", endpoint: str = "") -> Judge:

@@ -6,8 +6,7 @@
 __all__ = ['PASSES', 'Needs', 'needs_of', 'problems', 'models_of', 'Requirements', 'requirements_of', 'unmet', 'fetch',
            'prompt_tokens', 'passes_of', 'shape_of', 'memory_of', 'settings_of']
 
-# %% ../../nbs/api/study/preflight.ipynb #4df8230b
-import os
+# %% ../../nbs/api/study/preflight.ipynb #e3190e1b
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -17,12 +16,13 @@ from urllib.parse import urlsplit
 
 from ..core.errors import InputError, ModelError
 from ..data.benchmarks import BENCHMARKS, benchmark_files, load_ragtruth
+from ..models.hub import describe_model, fetch_model, unavailable
 from .profiles import Step
 
 if TYPE_CHECKING:
     import torch
 
-# %% ../../nbs/api/study/preflight.ipynb #aaa2271b
+# %% ../../nbs/api/study/preflight.ipynb #0caac052
 def models_of(step: Step) -> list[str]:
     "The language models that a notebook loads on this machine."
     own = step.settings
@@ -38,7 +38,7 @@ class Requirements:
     encoders: tuple[str, ...]
     benchmarks: tuple[str, ...]
     ragtruth: bool
-    judges: tuple[str, ...]  # at endpoints that are not on this machine
+    judges: tuple[tuple[str, str], ...]  # the model and address of each one that is not on this machine
 
 
 def requirements_of(steps: Sequence[Step]) -> Requirements:
@@ -51,7 +51,7 @@ def requirements_of(steps: Sequence[Step]) -> Requirements:
     ]
     local = ("localhost", "127.0.0.1", "::1")
     remote = [
-        own["judge"]
+        (own["judge"], own["judge_endpoint"])
         for own in each
         if own.get("judge") and urlsplit(own["judge_endpoint"]).hostname not in local
     ]
@@ -63,14 +63,21 @@ def requirements_of(steps: Sequence[Step]) -> Requirements:
         tuple(dict.fromkeys(remote)),
     )
 
-# %% ../../nbs/api/study/preflight.ipynb #30fcb405
+# %% ../../nbs/api/study/preflight.ipynb #3d141af4
+def _judge_problem(judge: str, address: str) -> Iterator[str]:
+    from rag_circuits.models.endpoint import Endpoint
+
+    if not address:
+        yield f"the judge {judge} has no address: set `judge_endpoint`, or leave `judge` empty"
+    elif not Endpoint(judge, address, key_variable="JUDGE_API_KEY").has_key:
+        yield f"the judge {judge} needs its key in JUDGE_API_KEY, which is not set"
+
+
 def unmet(required: Requirements) -> Iterator[str]:
     "A one-line message for each requirement that is not met."
-    from rag_circuits.models.loading import unavailable
-
     yield from filter(None, map(unavailable, [*required.models, *required.encoders]))
-    if required.judges and not os.environ.get("JUDGE_API_KEY"):
-        yield f"the judge {required.judges[0]} needs its key in JUDGE_API_KEY, which is not set"
+    for judge, address in required.judges:
+        yield from _judge_problem(judge, address)
     checks: list[Callable[[], object]] = [load_ragtruth] * required.ragtruth
     for check in [partial(benchmark_files, name, download=False) for name in required.benchmarks] + checks:
         try:
@@ -81,8 +88,6 @@ def unmet(required: Requirements) -> Iterator[str]:
 
 def fetch(required: Requirements) -> Iterator[tuple[str, Path]]:
     "Download every model and benchmark into the Hugging Face cache. Yields each one's name and path."
-    from rag_circuits.models.loading import fetch_model
-
     for name in [*required.models, *required.encoders]:
         yield name, fetch_model(name)
     for name in required.benchmarks:
@@ -177,7 +182,7 @@ def passes_of(step: Step) -> float | None:
     "The passes of one token that a notebook makes with each of its models; None if it has no formula."
     return 0 if step.stage == "paper" else PASSES[step.name](step.settings) if step.name in PASSES else None
 
-# %% ../../nbs/api/study/preflight.ipynb #86a8c214
+# %% ../../nbs/api/study/preflight.ipynb #6af74240
 _SHAPES: dict[str, dict[str, Any]] = {
     "meta-llama/Meta-Llama-3-8B-Instruct": {
         "model_type": "llama",
@@ -197,8 +202,6 @@ def shape_of(model: str) -> Any | None:
     "A model's configuration; None if it can't be loaded."
     from transformers import AutoConfig
 
-    from rag_circuits.models.loading import describe_model
-
     if model in _SHAPES:
         return AutoConfig.for_model(**_SHAPES[model], num_key_value_heads=8)
     try:
@@ -206,23 +209,23 @@ def shape_of(model: str) -> Any | None:
     except ModelError:
         return None
 
-# %% ../../nbs/api/study/preflight.ipynb #abdf1454
+# %% ../../nbs/api/study/preflight.ipynb #107d0a00
 def memory_of(step: Step, config: Any, dtype: "torch.dtype", device: str) -> float:
     "The bytes of memory that a notebook needs with this model."
-    from rag_circuits.models.generation import _batch_bytes
+    from rag_circuits.models.generation import batch_bytes
     from rag_circuits.tracing.memory import flow_memory
     from rag_circuits.transcoders.step import RECIPES
-    from rag_circuits.transcoders.training import _buffer_tokens
+    from rag_circuits.transcoders.training import buffer_tokens
 
     own, text = step.settings, config.get_text_config()
     parts = flow_memory(config, 2 * prompt_tokens(own, 5), dtype=dtype, device=device)
-    batch = min(_batch_bytes(device), 4 * own.get("questions", 0) * parts["tape"])
+    batch = min(batch_bytes(device), 4 * own.get("questions", 0) * parts["tape"])
     if own.get("basis") != "transcoders" and "training_data" not in own:
         return float(sum(parts.values()) + batch)
     layers, width = text.num_hidden_layers, text.hidden_size
     recipe = RECIPES[own.get("recipe", "default")]
     coders = 4 * 4 * 2 * recipe.expansion * width**2 * layers
-    tokens = min(own.get("tokens", recipe.tokens), _buffer_tokens(layers, width))
+    tokens = min(own.get("tokens", recipe.tokens), buffer_tokens(layers, width))
     return float(sum(parts.values()) + coders + max(batch, 2 * layers * width * tokens * dtype.itemsize))
 
 # %% ../../nbs/api/study/preflight.ipynb #192574bf
