@@ -2372,6 +2372,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                              'rag_circuits/study/preflight.py'),
                                               'rag_circuits.study.preflight._control': ( 'api/study/preflight.html#_control',
                                                                                          'rag_circuits/study/preflight.py'),
+                                              'rag_circuits.study.preflight._judge_problem': ( 'api/study/preflight.html#_judge_problem',
+                                                                                               'rag_circuits/study/preflight.py'),
                                               'rag_circuits.study.preflight._question_count': ( 'api/study/preflight.html#_question_count',
                                                                                                 'rag_circuits/study/preflight.py'),
                                               'rag_circuits.study.preflight._read': ( 'api/study/preflight.html#_read',

@@ -12,13 +12,12 @@ from rag_circuits.metrics.structure import SIX
 from rag_circuits.report.detection import (
     accuracy_lead,
     auroc_lead,
-    calibration_error,
     detector_table,
-    reliability,
 )
 from rag_circuits.report.routing import control_table
 from rag_circuits.report.structure import mean_auroc
 from rag_circuits.stats.bootstrap import Estimate, average, mean
+from rag_circuits.stats.calibration import calibration_error
 from rag_circuits.stats.contrast import auroc_difference
 from rag_circuits.stats.verdict import verdict
 from rag_circuits.study.extras import resolve, with_metrics
@@ -122,7 +121,9 @@ def test_detectors_are_compared_on_the_same_answers():
     assert lead.value == pytest.approx(table["mean"]["timid"].value - table["mean"]["self-judge"].value)
     assert accuracy_lead(scores, "timid", "self-judge").low > 0.1
     assert not accuracy_lead(scores, "absent", "self-judge").estimable
-    errors = [calibration_error(reliability(scores, name)) for name in ("graph transformer", "timid")]
+    folds = scores[scores["protocol"] == "folds"]
+    parts = [folds[folds["detector"] == name] for name in ("graph transformer", "timid")]
+    errors = [calibration_error(own["score"], own["correct"], equal_bins=6).value for own in parts]
     assert errors[0] < 0.07 < 0.15 < errors[1]
 
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['as_logged', 'planted_cases', 'what_happened', 'measure_diagnosis', 'measure_repair']
 
-# %% ../../nbs/api/study/diagnosis.ipynb #b19de81f
+# %% ../../nbs/api/study/diagnosis.ipynb #d66e1e54
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -18,8 +18,8 @@ from ..core.example import Example
 from ..core.findings import CAUSES, POLICIES
 from ..core.text import names_in
 from ..data.questions import load_questions
-from ..detection.features import RISK_FEATURES, closed_book, read_features
-from ..detection.risk import RiskDetector, setting_of
+from ..detection.features import closed_book, read_features
+from ..detection.risk import RISK_FEATURES, RiskDetector, setting_of
 from ..diagnosis.causes import RiskInputs, examine
 from ..diagnosis.repair import REPAIR_VERSION, Repairer, choose
 from ..explainer.cache import cached_traces, responses

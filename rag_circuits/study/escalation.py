@@ -6,7 +6,7 @@
 __all__ = ['about', 'GRID', 'LEARNED', 'ROUTERS', 'pooled_retriever', 'whole_questions', 'retrieved', 'recall_rows',
            'tuning_rows', 'route_rows', 'iteration_rows', 'router_decisions', 'decided']
 
-# %% ../../nbs/api/study/escalation.ipynb #b99980cd
+# %% ../../nbs/api/study/escalation.ipynb #daca5a0b
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from copy import copy
 from dataclasses import asdict, replace
@@ -18,7 +18,7 @@ import pandas as pd
 from ..confabulation.confidence import SIGNALS, Signal
 from ..core.errors import InputError
 from ..core.example import Example
-from ..data.questions import _load, take_split
+from ..data.questions import load_dataset, take_split
 from ..escalation.evaluation import out_of_fold
 from ..escalation.pipeline import cascade_queries, query_of
 from ..escalation.routers import FEATURES, GROUPS, routing_features
@@ -28,20 +28,22 @@ from ..retrieval.graph import GraphRetriever, IterativeRetriever, Weights
 from ..retrieval.search import DenseRetriever, Encoder
 from .measure import Asker, question_columns
 
-# %% ../../nbs/api/study/escalation.ipynb #d2384872
+# %% ../../nbs/api/study/escalation.ipynb #3184191a
 def pooled_retriever(
     dataset: str,
     encoder: Encoder,
     only: Sequence[Example] | None = None,  # pool just these questions' passages, for a trial run
 ) -> GraphRetriever:
     "Graph retrieval over all of a data set's passages. Its `dense` attribute is the vanilla retriever."
-    passages = (p for e in (_load(dataset) if only is None else only) for p in e.passages)
+    passages = (p for e in (load_dataset(dataset) if only is None else only) for p in e.passages)
     return GraphRetriever(DenseRetriever(Corpus(passages), encoder))
 
 
 def whole_questions(dataset: str, split: str, n: int | None = None, hops: int | None = None) -> list[Example]:
     "The first `n` questions of a split, of any length or of `hops` hops, with all their labelled passages."
-    examples = [e for e in take_split(_load(dataset), split) if hops in (None, e.metadata.get("n_hops"))]
+    examples = [
+        e for e in take_split(load_dataset(dataset), split) if hops in (None, e.metadata.get("n_hops"))
+    ]
     if n is not None and not 0 < n <= len(examples):
         kind = f" of {hops} hops" if hops else ""
         raise InputError(f"the {split} split of {dataset} has {len(examples)} questions{kind}, not {n}")

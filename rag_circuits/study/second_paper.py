@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['musique', 'models_table', 'chain_sets', 'before_the_answer', 'second_paper_claims']
 
-# %% ../../nbs/api/study/second_paper.ipynb #cd4b67c6
+# %% ../../nbs/api/study/second_paper.ipynb #778066e9
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -13,11 +13,12 @@ from typing import Any
 
 import pandas as pd
 
-from ..confabulation.calibration import corrected, correction_gain
 from ..confabulation.injection import LAW, RULES, find_peaks
+from ..confabulation.phc import corrected
 from ..report.claims import Claim, claims_table
 from ..report.confabulation import CONTRASTS, SPIKE, arm_contrast, lead, scores_of
 from ..stats.bootstrap import Estimate, spearman
+from ..stats.calibration import correction_gain
 from ..stats.contrast import auroc, combination, unpaired_difference
 from .escalation import decided
 from .results import by_question, has_results, load_answers, load_results
