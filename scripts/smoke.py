@@ -2,7 +2,7 @@
 
 A random model's answers are all wrong and cut off, which leaves the code for graded answers unused. So the
 tiny model is random only as noise around a few weights that are set here. It replies "I think it is NAME" and
-stops. NAME is whichever of its 16 names the prompt mentions most. They are the answers to some of the chain
+stops. NAME is whichever of its four names the prompt mentions most. They are the answers to some of the chain
 set's first questions, so it gets some questions right and the others wrong.
 """
 
@@ -22,7 +22,7 @@ from rag_circuits.core.resources import bundled
 from rag_circuits.data.questions import load_questions
 
 ON_THE_REAL_MODEL = "experiments/structure"
-WIDTH, HEADS, LAYERS, NAMES = 64, 4, 4, 16
+WIDTH, HEADS, LAYERS, NAMES = 64, 4, 4, 4
 END, OPENING = "<|end|>", ["I think ", "it is "]
 TEMPLATE = (
     "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>\n{% endfor %}"
@@ -37,7 +37,7 @@ def make_tokenizer() -> tuple[ByteLevelBPETokenizer, list[str]]:
     "A small tokenizer of the chain set's text, and the names that it holds as single tokens."
     with warnings.catch_warnings(action="ignore"):  # about the questions that need more passages
         dev, test = (load_questions("chains", split=split, passages=4, n=24) for split in ("dev", "test"))
-    names = list(dict.fromkeys(e.gold for e in [*dev[:8:2], *test[1::2], *test[2::2]]))[:NAMES]
+    names = [example.gold for example in (dev[0], test[0], test[2], test[5])]
     texts = [text for e in dev + test for text in (e.question, *(p.text for p in e.passages))]
     tokenizer = ByteLevelBPETokenizer()
     tokenizer.train_from_iterator(texts, 1000, show_progress=False, special_tokens=["<|start|>", END])
@@ -59,15 +59,15 @@ def random_weights(vocabulary: int) -> dict[str, np.ndarray]:
 
 def teach_to_answer(weights: dict[str, np.ndarray], opening: list[int], names: list[int], end: int) -> None:
     embed, unembed = weights["model.embed_tokens"], weights["lm_head"]
-    embed[:, OTHER] = 1
+    embed[:, IS_NAME], embed[:, SEEN], embed[:, OTHER] = 0, 0, 1
     embed[[*opening, *names], OTHER] = 0
     embed[opening, [FIRST_WORDS, SECOND_WORDS]] = embed[names, ANY_NAME] = embed[names, IS_NAME] = 1
     # The first head attends almost evenly, and so counts each name's mentions.
-    weights["model.layers.0.self_attn.v_proj"][:NAMES] = np.eye(NAMES, WIDTH)
+    weights["model.layers.0.self_attn.v_proj"][IS_NAME] = np.eye(NAMES, WIDTH)
     weights["model.layers.0.self_attn.o_proj"][SEEN, IS_NAME] = 8
     # Each kind of token is followed by the next kind.
-    unembed[[*opening, end], [OTHER, FIRST_WORDS, ANY_NAME]] = unembed[names, SECOND_WORDS] = 2
-    unembed[names, SEEN] = 1
+    unembed[[*opening, end], [OTHER, FIRST_WORDS, ANY_NAME]] = unembed[names, SECOND_WORDS] = 8
+    unembed[names, SEEN] = 4
 
 
 def save_tiny_model(folder: Path) -> None:
