@@ -16,7 +16,7 @@ from typing import Any, Literal, NamedTuple
 from ..core.errors import InputError
 from .files import maybe_spelled_out
 
-# %% ../../nbs/api/logs/messages.ipynb #1237cfc2
+# %% ../../nbs/api/logs/messages.ipynb #b7930996
 class Block(NamedTuple):
     "One piece of a message's content."
 
@@ -40,7 +40,7 @@ _KINDS = {
     for name in names.split()
 }
 
-
+# %% ../../nbs/api/logs/messages.ipynb #db6a7085
 def first_of(fields: Any, *keys: str) -> Any:
     "The value of the first of these keys that is present and not empty, or None."
     if not isinstance(fields, Mapping):
@@ -68,7 +68,7 @@ def _typed(block: Mapping[str, Any]) -> tuple[str, Any]:
         return known[0], block[known[0]]
     return ("text", block) if "content" in keys else (str(next(iter(keys), "text")), block)
 
-# %% ../../nbs/api/logs/messages.ipynb #bf80fe4b
+# %% ../../nbs/api/logs/messages.ipynb #2192ec8f
 def _result(body: Any) -> Iterator[Block]:
     "A tool's result. Data that is not content blocks is written as JSON, as the model would have read it."
     keys = ("content", "output", "response", "result")
@@ -97,7 +97,7 @@ def _document(body: Any) -> Block:
     text = "\n".join(block.text for block in content_blocks(content) if block.kind == "text")
     return Block("document", text, str(first_of(body, "title", "name") or ""))
 
-
+# %% ../../nbs/api/logs/messages.ipynb #c47add32
 def content_blocks(content: Any) -> Iterator[Block]:
     "The blocks of a message's content, in order."
     if isinstance(content, list | tuple):
@@ -244,7 +244,7 @@ def request_messages(request: Any) -> list[Message]:
 def _is_pair(value: list[Any]) -> bool:
     return len(value) == 2 and isinstance(value[0], str)
 
-# %% ../../nbs/api/logs/messages.ipynb #2742001a
+# %% ../../nbs/api/logs/messages.ipynb #5040c664
 _CHOICES = ("generations", "choices", "candidates", "replies")
 _REPLY = (
     *("output", "message", "messages", "content", "parts", "blocks", "completion", "generation"),
@@ -287,7 +287,7 @@ def _listed_reply(items: list[Any]) -> list[Block]:
         blocks += found
     return blocks
 
-
+# %% ../../nbs/api/logs/messages.ipynb #e54648c7
 def response_message(response: Any) -> Message:
     "The reply in a model call's recorded output. JSON in no known envelope is itself the reply."
     parsed = maybe_spelled_out(response)

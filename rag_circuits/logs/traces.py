@@ -142,7 +142,7 @@ def _tree(spans: list[Span]) -> list[_Node]:
         raise InputError("its spans' parents form a loop")
     return order
 
-# %% ../../nbs/api/logs/traces.ipynb #b459216b
+# %% ../../nbs/api/logs/traces.ipynb #05756888
 def _retrieved(node: _Node, any_tool: bool) -> dict[str, Any] | None:
     "A span's documents, if it is a retrieval."
     span, wraps_one = node.span, node.retrieves
@@ -156,7 +156,7 @@ def _retrieved(node: _Node, any_tool: bool) -> dict[str, Any] | None:
         return documents_in(span.output, split=text and not wraps_one)
     return documents_in(span.output) if _kind_by_name(span) and not (wraps_one and node.generates) else None
 
-
+# %% ../../nbs/api/logs/traces.ipynb #cb73a8e1
 def _mark_upward(nodes: list[_Node], any_tool: bool = False) -> None:
     "Mark what each span holds, children first."
     for node in reversed(nodes):
