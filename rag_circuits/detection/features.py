@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['FEATURES_VERSION', 'pool', 'risk_features', 'read_features', 'credit_features', 'observe', 'closed_book']
 
-# %% ../../nbs/api/detection/features.ipynb #c25bdc5d
+# %% ../../nbs/api/detection/features.ipynb #2cdcadc4
 import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -21,7 +21,7 @@ from ..core.credit import Credit, answer_sentences, response_span
 from ..core.example import Example, Turn
 from ..core.graph_files import graph_columns
 from ..core.prompt import Prompt, Region
-from ..core.text import content_words, overlap, sentences
+from ..core.text import content_words, overlap, sentences, words_in
 from .catalogue import RISK_VIEWS
 from .risk import RISK_FEATURES, Features  # noqa: F401
 from .signals import Signals, response_tape, self_judge, token_signals
@@ -69,9 +69,9 @@ def pool(signals: Signals, rows: Sequence[int]) -> dict[str, Any]:
         **(_pool_passage_use(own) if "routes" in own else {}),
     }
 
-# %% ../../nbs/api/detection/features.ipynb #a231901c
+# %% ../../nbs/api/detection/features.ipynb #1aacaa1e
 def _word_pairs(text: str) -> set[tuple[str, str]]:
-    return set(pairwise(re.findall(r"\w+", text.casefold())))
+    return set(pairwise(words_in(text)))
 
 
 class _Wording:
