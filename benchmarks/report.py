@@ -25,7 +25,7 @@ def write(path: Path, model, size: int, passages: int, sentences: int) -> None:
     texts = cycle(passage.text for chain in chains for passage in chain.passages)
     for chain in chains:
         context = [" ".join(islice(texts, sentences)) for _ in range(passages)]
-        cards.append(rc.explain(model, chain.question, context, answer=chain.gold, gold=chain.gold).card)
+        cards.append(rc.explain(model, chain.question, context, answer=chain.gold, gold=chain.gold))
     # Each card is rendered once, and then only given its place.
     html = {card: str(page.card_html(card, anchor="PLACE")) for card in cards}
     with patch.object(page, "card_html", lambda card, anchor: html[card].replace("PLACE", anchor, 1)):

@@ -1,6 +1,7 @@
-"""`rc.explain`, and the stored map behind the command line, on a tiny random model."""
+"""`rc.explain`, `rc.explain_log` and the cache behind them, on a tiny random model."""
 
 import gc
+from collections import deque
 from dataclasses import replace
 
 import numpy as np
@@ -11,13 +12,10 @@ from rag_circuits.core.errors import Failure, InputError, ModelError
 from rag_circuits.core.example import Turn
 from rag_circuits.core.graph import Graph
 from rag_circuits.core.prompt import Region
-from rag_circuits.detection.features import read_features
-from rag_circuits.detection.risk import setting_of
-from rag_circuits.diagnosis.causes import Readings
-from rag_circuits.explainer import batch, cache, explanation
+from rag_circuits.explainer import cache, explainer
+from rag_circuits.explainer.cache import cached_traces
 from rag_circuits.models.forward import Tape
 from rag_circuits.models.generation import Response
-from rag_circuits.models.prompts import Style
 from rag_circuits.tracing.trace import trace
 
 QUESTION = "Which river flows through Tarnwick?"
@@ -27,7 +25,6 @@ PASSAGES = [
     rc.Passage(""),
 ]
 EXAMPLE = rc.Example("a", QUESTION, (rc.Passage("It is on the Dessel.", "Tarnwick"),), answer="Dessel")
-BRIEF = Style(answer_tokens=3, reasoning_tokens=3)
 
 
 def test_passages_come_back_in_order_with_the_traces_shares(tiny_chat):
@@ -68,15 +65,14 @@ def test_the_final_answer_is_graded(tiny_chat, answer, gold, correct):
     assert why.correct is correct
 
 
-def test_a_cut_off_answer_is_not_graded(tiny_chat):
-    why = rc.explain(tiny_chat, QUESTION, PASSAGES, answer="Aul", gold="Aul")
-    prompt = why.credit.prompt
-    setting = setting_of(tiny_chat.identity, why.example, prompt, "short")
-    readings = Readings(read_features(tiny_chat, prompt), None, setting)
-    cut = explanation.assemble(
-        why.example, Response(prompt, cut_off=True), why.credit, why.graph, None, readings
-    )
-    assert why.correct and cut.correct is None and "cut off" in repr(cut)
+def test_a_cut_off_answer_is_not_graded(tiny_chat, monkeypatch):
+    def cut_off(*args, **options):
+        return ((n, replace(response, cut_off=True)) for n, response in cache.responses(*args, **options))
+
+    assert rc.explain(tiny_chat, QUESTION, PASSAGES, answer="Aul", gold="Aul").correct
+    monkeypatch.setattr(explainer, "responses", cut_off)
+    cut = rc.explain(tiny_chat, QUESTION, PASSAGES, answer="Aul", gold="Aul")
+    assert cut.correct is None and "cut off" in repr(cut)
 
 
 def test_a_generated_response_ends_in_its_answer(tiny_chat_folder):
@@ -125,6 +121,9 @@ def test_each_method_is_used_and_shown(tiny_chat, changes):
         ({"prompt": "long"}, "unknown prompt"),
         ({"method": "fast"}, "unknown recipe"),
         ({"method": "paper"}, "no transcoders"),
+        ({"corpus": ["A passage."]}, "repair=True"),
+        ({"detector": "missing.safetensors"}, "no such file"),
+        ({"template": "{question} {context}", "messages": "Hi"}, "not both"),
     ],
 )
 def test_bad_arguments_are_refused_before_a_model_is_loaded(changes, cause):
@@ -148,20 +147,50 @@ def traces(monkeypatch, tmp_path):
         seen.append(response.prompt.text)
         return trace(model, response, *args, **options)
 
-    monkeypatch.setattr(explanation, "trace", watched)
+    monkeypatch.setattr(cache, "trace", watched)
     return seen
 
 
-def many(model, *examples, style=BRIEF, **method):
-    return list(batch.explain_many(model, examples, style=style, method=rc.Method(**method)))
+def many(model, *examples, prompt="short", **method):
+    return list(rc.Explainer(model, prompt=prompt, method=rc.Method(**method)).explain_records(examples))
 
 
-def test_a_stored_explanation_equals_a_fresh_one(tiny_chat, traces):
-    fresh = rc.explain(tiny_chat, QUESTION, PASSAGES, gold="Aul")
-    for _ in range(2):
-        [stored] = many(tiny_chat, fresh.example, style=Style())
-        assert stored.passages == fresh.passages and stored._repr_html_() == fresh._repr_html_()
+@pytest.mark.parametrize("answer", [None, "It is the Aul. It is wide [1]."])
+def test_a_stored_explanation_equals_a_fresh_one_and_needs_no_pass(tiny_chat, traces, monkeypatch, answer):
+    fresh = rc.explain(tiny_chat, QUESTION, PASSAGES, answer=answer, gold="Aul")
+    monkeypatch.setattr(Tape, "__init__", lambda *_, **__: pytest.fail("the model was run again"))
+    record = {"question": QUESTION, "passages": PASSAGES, "answer": answer, "gold": "Aul"}
+    [stored] = rc.explain_log(tiny_chat, [record])
+    assert (stored.passages, stored.sentences, stored.risk) == (fresh.passages, fresh.sentences, fresh.risk)
+    assert stored._repr_html_() == fresh._repr_html_() and len(traces) == 1
+
+
+def test_one_answer_and_a_log_take_the_same_options(tiny_chat):
+    options = {"template": "{context}\nQ: {question}", "passage_format": "<{n}> {text}", "verify": True}
+    options |= {"control": rc.Control(), "by_sentence": False}
+    one = rc.explain(tiny_chat, QUESTION, PASSAGES, answer="Aul", **options)
+    log = [{"q": asked, "passages": PASSAGES, "answer": "Aul"} for asked in (QUESTION, "Why?")]
+    [logged] = rc.explain_log(tiny_chat, log, columns="question=q", limit=1, **options)
+    assert "<1> Hesby" in one.credit.prompt.text and one.credit.prompt.control and one.sentences == ()
+    assert one.diagnosis.verification and (one.diagnosis, one.passages) == (logged.diagnosis, logged.passages)
+
+
+def test_an_experiment_prunes_one_cached_trace_in_several_ways(tiny_chat, traces):
+    [why] = many(tiny_chat, EXAMPLE)
+    loose, tight = cached_traces(
+        tiny_chat, Response(why.credit.prompt), [rc.Method(), rc.Method(max_edges=3)]
+    )
+    assert np.array_equal(loose.graph.edges, why.graph.edges) and len(tight.graph.edges) < len(
+        why.graph.edges
+    )
     assert len(traces) == 2
+
+
+def test_each_answer_is_counted_as_it_finishes(tiny_chat, traces):
+    records = [replace(EXAMPLE, question=f"{n}?") for n in range(4)] + [Failure("not JSON")]
+    counted = []
+    found = rc.Explainer(tiny_chat).explain_records(records, lambda n: counted.append((n, len(traces))))
+    assert list(found)[-1] == records[-1] and counted == [(1, traced) for traced in range(5)]
 
 
 def test_labels_change_without_a_new_trace(tiny_chat, traces):
@@ -177,39 +206,47 @@ def test_nothing_stale_is_reused(tiny_chat, tiny_chat_folder, traces, monkeypatc
     changes += [{"passages": (rc.Passage("It is on the Aul.", "Tarnwick"),)}]
     many(tiny_chat, *(replace(EXAMPLE, **change) for change in changes))
     many(tiny_chat, EXAMPLE, view="token")
-    many(tiny_chat, EXAMPLE, style=replace(BRIEF, prompt="reasoning"))
+    many(tiny_chat, EXAMPLE, prompt="reasoning")
     many(tiny_chat, replace(EXAMPLE, gold="Aul"), replace(EXAMPLE, gold="Hesby"), target="contrast")
     many(replace(tiny_chat, revision="other"), EXAMPLE)
     retemplated = rc.load_model(tiny_chat_folder, device="cpu", dtype="float32")
     retemplated.tokenizer.chat_template += "Well: "
     many(retemplated, EXAMPLE)
-    for module, name in [(batch, "_VERSION"), (cache, "PROMPT_VERSION"), (batch, "TRACE_VERSION")]:
-        monkeypatch.setattr(module, name, "next")
-        many(tiny_chat, EXAMPLE)
-    assert len(traces) == len(changes) + 9
-
-
-@pytest.mark.parametrize("side", ["graph", "credit"])
-def test_a_damaged_file_is_named_and_a_lost_one_is_made_again(tiny_chat, traces, tmp_path, side):
+    monkeypatch.setattr(cache, "TRACE_VERSION", "next")
     many(tiny_chat, EXAMPLE)
-    [file] = tmp_path.rglob(f"*.{side}.safetensors")
-    file.write_bytes(b"damaged")
-    assert str(file) in many(tiny_chat, EXAMPLE)[0].error
-    file.unlink()
-    assert many(tiny_chat, EXAMPLE)[0].answer == "Dessel" and len(traces) == 2
+    assert len(traces) == len(changes) + 7
+
+
+def test_a_new_version_of_the_prompts_generates_again(tiny_chat, empty_cache, monkeypatch):
+    many(tiny_chat, replace(EXAMPLE, answer=None))
+    monkeypatch.setattr(cache, "PROMPT_VERSION", "next")
+    many(tiny_chat, replace(EXAMPLE, answer=None))
+    assert len(list(empty_cache.glob("answers/*/*"))) == 2
+
+
+@pytest.mark.parametrize("store", ["answers", "closed_book", "traces", "features"])
+def test_a_damaged_entry_is_noticed_and_made_again(tiny_chat, traces, tmp_path, store):
+    [first] = many(tiny_chat, example := replace(EXAMPLE, answer=None))
+    [file] = tmp_path.glob(f"cache/{store}/*/*")
+    file.write_bytes(damaged := file.read_bytes()[:-4] + b"1234")
+    with pytest.warns(UserWarning, match="damaged"):
+        [again] = many(tiny_chat, example)
+    assert (again.answer, again.cause, len(traces)) == (first.answer, first.cause, 1 + (store == "traces"))
+    assert again.passages[0].share == pytest.approx(first.passages[0].share, abs=1e-4)
+    assert again.risk == pytest.approx(first.risk, abs=1e-4) and file.read_bytes() != damaged
 
 
 def test_a_batch_that_runs_out_of_memory_loses_one_example(tiny_chat, traces, monkeypatch):
-    respond = batch.respond
+    respond = cache.respond
 
     def fragile(model, examples, *args, **options):
         if any(example.question == "2?" for example in examples):
             raise RuntimeError("out of memory")
         return respond(model, examples, *args, **options)
 
-    monkeypatch.setattr(batch, "respond", fragile)
+    monkeypatch.setattr(cache, "respond", fragile)
     first, second, third = many(tiny_chat, *(rc.Example(n, f"{n}?") for n in "123"))
-    assert second == Failure("RuntimeError: out of memory") and first.answer and third.answer
+    assert second == Failure("RuntimeError: out of memory", "2", "2?") and first.answer and third.answer
 
 
 def test_a_model_with_no_tokenizer_fails_once(tiny_chat, traces):
@@ -217,7 +254,7 @@ def test_a_model_with_no_tokenizer_fails_once(tiny_chat, traces):
         many(replace(tiny_chat, tokenizer=None), EXAMPLE)
 
 
-def test_finished_examples_hold_no_tape_or_graph(tiny_chat, traces, monkeypatch):
+def test_memory_holds_one_chunk_of_a_log(tiny_chat, traces, monkeypatch):
     def alive(kind):
         return sum(type(thing) is kind for thing in gc.get_objects())
 
@@ -227,7 +264,7 @@ def test_finished_examples_hold_no_tape_or_graph(tiny_chat, traces, monkeypatch)
 
     gc.collect()
     counts, before = [], (alive(Tape), alive(Graph))
-    monkeypatch.setattr(explanation, "trace", counted)
-    monkeypatch.setattr(batch, "_CHUNK", 2)
-    many(tiny_chat, *(rc.Example(str(n), f"{n}?") for n in range(6)))
-    assert len(counts) == 6 and all(tapes <= 2 and graphs == 0 for tapes, graphs in counts)
+    monkeypatch.setattr(cache, "trace", counted)
+    monkeypatch.setattr(explainer, "_CHUNK", 2)
+    deque(rc.Explainer(tiny_chat).explain_records(rc.Example(str(n), f"{n}?") for n in range(6)), 0)
+    assert len(counts) == 6 and all(tapes <= 2 and graphs <= 1 for tapes, graphs in counts)

@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import warnings
+from dataclasses import fields
 from pathlib import Path
 
 import nbformat
@@ -15,12 +16,14 @@ import networkx as nx
 import pytest
 
 import rag_circuits as rc
-from rag_circuits.cli.main import main
+from rag_circuits.cli.main import _parser, main
 from rag_circuits.core.findings import CAUSES
 from rag_circuits.core.graph_files import load_graph
-from rag_circuits.explainer import batch
+from rag_circuits.explainer import cache
+from rag_circuits.explainer.settings import Settings
 
 PLAIN = Path(__file__).parent / "data/logs/plain.jsonl"
+CASES = Path(__file__).parent / "data/cases"
 GOOD = {"question": "Which river?", "passages": ["It is on the Dessel."], "answer": "Dessel"}
 MAIN = "import sys; from rag_circuits.cli.main import main; status = main()"
 COMMAND = [sys.executable, "-c", f"{MAIN}; sys.exit(99 if 'torch' in sys.modules else status)"]
@@ -48,6 +51,35 @@ def explain(run, tiny_chat_folder):
     return lambda log, *args: run("explain", log, "--out", "out", *model, *args)
 
 
+SERVER = """
+import contextlib, io, json, os, sys
+from rag_circuits.cli.main import main
+for line in sys.stdin:
+    folder, args = json.loads(line)
+    os.chdir(folder)
+    with contextlib.redirect_stdout(io.StringIO()) as out, contextlib.redirect_stderr(io.StringIO()) as err:
+        try:
+            status = main(args.split())
+        except SystemExit as stop:
+            status = stop.code
+    status = "torch was loaded" if "torch" in sys.modules else status
+    print(json.dumps([status, out.getvalue(), err.getvalue().splitlines()]), flush=True)
+"""
+
+
+@pytest.fixture(scope="module")
+def without_torch():
+    "Runs commands in one other process, and gives no exit status once that has imported torch."
+
+    def run(args):
+        print(json.dumps([str(Path.cwd()), args]), file=process.stdin, flush=True)
+        return json.loads(process.stdout.readline())
+
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", SERVER], text=True, **pipes) as process:
+        yield run
+
+
 def write_log(*records):
     Path("log.jsonl").write_text("\n".join(r if isinstance(r, str) else json.dumps(r) for r in records))
     return "log.jsonl"
@@ -62,8 +94,9 @@ def report():
     return Path("out/report.html").read_text(encoding="utf-8")
 
 
-def test_explain_writes_what_the_library_finds(explain, tiny_chat):
+def test_explain_writes_what_the_library_finds(explain, tiny_chat, monkeypatch):
     status, out, err = explain(PLAIN)
+    monkeypatch.setenv("RAG_CIRCUITS_CACHE", "another")
     assert (status, err) == (0, []) and "3 of 3" in out and str(Path("out/report.html")) in out
     for line, text in zip(read_lines(), PLAIN.read_text(encoding="utf-8").splitlines(), strict=True):
         why = rc.explain(tiny_chat, **json.loads(text))
@@ -83,14 +116,13 @@ def test_bad_records_keep_their_places_and_lose_nothing_else(explain):
         '{"question": ',
         GOOD | {"passages": ["river " * 2000]},
         GOOD | {"answer": ""},
-        GOOD | {"id": "first"},
         {"question": "Who?", "passages": []},
     )
     status, out, err = explain(log)
     first, *failed, last = lines = read_lines()
-    assert status == 1 and "2 of 6" in out
-    assert [line["id"] for line in lines] == ["first", "2", "3", "4", "first", "6"]
-    for line, message, cause in zip(failed, err, ["JSON", "window", "empty", "already used"], strict=True):
+    assert status == 1 and "2 of 5" in out
+    assert [line["id"] for line in lines] == ["first", "2", "3", "4", "5"]
+    for line, message, cause in zip(failed, err, ["JSON", "window", "empty"], strict=True):
         assert cause in line["error"] and line["error"] in message and cause in report()
         assert (line["answer"], line["passages"], line.keys()) == (None, [], first.keys())
     assert first["metadata"] == {"team": "red"}
@@ -105,9 +137,7 @@ def test_undefined_metrics_are_null(explain, monkeypatch):
 
 
 def test_an_interrupted_run_goes_on_from_where_it_was(explain, monkeypatch):
-    from rag_circuits.explainer import explanation
-
-    trace, calls = explanation.trace, []
+    trace, calls = cache.trace, []
 
     def interrupted_once(*args, **options):
         calls.append(1)
@@ -115,7 +145,7 @@ def test_an_interrupted_run_goes_on_from_where_it_was(explain, monkeypatch):
             signal.raise_signal(signal.SIGINT)
         return trace(*args, **options)
 
-    monkeypatch.setattr(explanation, "trace", interrupted_once)
+    monkeypatch.setattr(cache, "trace", interrupted_once)
     status, _, [message] = explain(PLAIN)
     assert status == 130 and "interrupted" in message and not list(Path("out").iterdir())
     assert explain(PLAIN)[0] == 0 and len(calls) == 4
@@ -158,17 +188,82 @@ def test_a_graph_that_cannot_be_exported_is_still_explained(explain):
     assert (status, line["answer"], line["graph_file"]) == (1, "Dessel", None) and "export" in message
 
 
-def test_other_libraries_are_quiet_and_our_warnings_are_one_line(explain, monkeypatch):
-    from rag_circuits.models import loading
+def files(folder="out"):
+    return {file.relative_to(folder).as_posix(): file.read_bytes() for file in Path(folder).rglob("*.*")}
 
-    load_model = loading.load_model
+
+@pytest.mark.parametrize("bad", [{"question": "Who?"}, GOOD | {"passages": ["river " * 2000]}])
+def test_a_run_that_explains_nothing_leaves_the_earlier_report(explain, bad):
+    assert explain(write_log(bad))[0] == 1 and read_lines()[0]["error"]  # with none, it writes its own
+    assert explain(write_log(GOOD), "--export", "json")[0] == 0
+    before = files()
+    status, out, err = explain(write_log(bad, bad), "--export", "graphml")
+    assert status == 1 and "left as it was" in err[-1] and "Report:" not in out and files() == before
+
+
+@pytest.mark.parametrize("earlier", ["graphml", "json", "safetensors"])
+@pytest.mark.parametrize("later", [None, "json"])
+def test_no_graph_of_an_earlier_log_stays(explain, earlier, later):
+    explain(write_log(*(GOOD | {"id": id, "question": "Secret?"} for id in "ab")), "--export", earlier)
+    mine = {"graphs/2024-notes.json": b"{}", "graphs/readme.txt": b"mine"}
+    for name, content in mine.items():
+        Path("out", name).write_bytes(content)
+    assert explain(write_log(GOOD), *["--export", later] * bool(later))[0] == 0
+    left = {name: content for name, content in files().items() if "graphs" in name}
+    assert left.keys() - mine.keys() == (
+        {"graphs/0001-1.json", "graphs/graph-metadata.json"} if later else set()
+    )
+    assert mine.items() <= left.items() and not any(b"Secret" in content for content in left.values())
+
+
+def test_a_stopped_run_leaves_the_earlier_report_and_its_graphs(explain, monkeypatch):
+    explain(write_log(GOOD), "--export", "json")
+    before = files()
+    monkeypatch.setattr("rag_circuits.explainer.explainer._CHUNK", 1)
+    monkeypatch.setattr(cache, "trace", lambda *_, **__: signal.raise_signal(signal.SIGINT))
+    log = write_log(GOOD | {"id": "cached"}, GOOD | {"question": "New?"})
+    assert explain(log, "--export", "json")[0] == 130 and files() == before
+
+
+def test_the_scan_can_be_set(explain):
+    assert explain(write_log(GOOD), "--export", "json", "--scan", "gemma-2-2b")[0] == 0
+    assert json.loads(Path("out/graphs/0001-1.json").read_bytes())["metadata"]["scan"] == "gemma-2-2b"
+
+
+def test_evidence_that_never_reached_the_prompt_has_its_own_cause_and_action(explain):
+    status, out, _ = explain(CASES / "gold_cut_from_prompt.jsonl")
+    [line] = read_lines()
+    assert (status, line["cause"], line["passages"][1]["share"]) == (0, "evidence_dropped", 0)
+    assert "Let the evidence reach the prompt" in out and "Most-blamed" not in report()
+
+
+def test_a_prompt_with_no_passage_is_not_traced_whole(explain):
+    assert explain(CASES / "prompt_label.jsonl")[0] == 0
+    assert all(passage["share"] for line in read_lines() for passage in line["passages"])
+
+
+def test_a_log_can_be_a_folder_or_standard_input(explain, monkeypatch):
+    Path("logs").mkdir()
+    for name in "ab":
+        Path("logs", f"{name}.json").write_text(json.dumps(GOOD | {"id": name}))
+    assert explain("logs")[0] == 0 and [line["id"] for line in read_lines()] == ["a", "b"]
+    with Path("logs/b.json").open() as piped:
+        monkeypatch.setattr(sys, "stdin", piped)
+        assert explain("-")[0] == 0 and [line["id"] for line in read_lines()] == ["b"]
+    assert "standard input" in report()
+
+
+def test_other_libraries_are_quiet_and_our_warnings_are_one_line(explain, monkeypatch):
+    from rag_circuits.explainer import explainer
+
+    load_model = explainer.load_model
 
     def noisy(*args, **options):
         warnings.warn("an old option", stacklevel=1)
         logging.getLogger("library").error("retrying")
         return load_model(*args, **options)
 
-    monkeypatch.setattr(loading, "load_model", noisy)
+    monkeypatch.setattr(explainer, "load_model", noisy)
     status, out, [message] = explain(write_log(GOOD | {"question": "Which \ud83c?"}))
     assert status == 0 and message.startswith("rag-circuits: warning: log.jsonl, line 1")
     assert not any(noise in out for noise in ("old option", "retrying", "Loading weights"))
@@ -206,6 +301,9 @@ def test_a_model_that_cannot_be_loaded_gets_one_line(explain, args, cause):
         ("train-transcoders --out out --dataset chains --log log.jsonl", 2, "not allowed with"),
         ("train-transcoders --out out --log log.jsonl", 1, "two different questions"),
         ("train-transcoders --out log.jsonl", 1, "not a folder"),
+        ("explain log.jsonl --out out --export json --scan me/model", 1, "scan"),
+        ("explain log.jsonl --out out --scan model", 1, "needs --export json"),
+        ("explain . --out out", 1, "inside the folder of logs"),
         ("explain log.jsonl --out out --shard 0/4", 2, "I from 1 to N"),
         ("explain log.jsonl --out out --workers 2", 1, "need --executor ray"),
         ("explain log.jsonl --out out --template log.jsonl", 1, "no {question} placeholder"),
@@ -215,20 +313,22 @@ def test_a_model_that_cannot_be_loaded_gets_one_line(explain, args, cause):
         ("reproduce --settings missing.ini", 1, "missing.ini"),
     ],
 )
-def test_bad_input_gets_one_line_and_loads_no_torch(args, status, cause):
+def test_bad_input_gets_one_line_and_loads_no_torch(without_torch, args, status, cause):
     Path("explanations.jsonl").write_text(Path(write_log(GOOD)).read_text())
     Path("unusable.jsonl").write_text('{"question": "Who?"}')
-    done = subprocess.run([*COMMAND, *args.split()], capture_output=True, text=True)
-    [message] = done.stderr.splitlines()
-    assert done.returncode == status and message.startswith("rag-circuits: error: ") and cause in message
+    found, _, [message] = without_torch(args)
+    assert found == status and message.startswith("rag-circuits: error: ") and cause in message
 
 
-@pytest.mark.parametrize("command", ["", "explain", "check", "reproduce", "train-transcoders"])
-def test_help_loads_no_torch(command):
-    code = f"import sys; sys.modules['torch'] = None; {MAIN}"
-    assert b"usage: rag-circuits" in subprocess.check_output(
-        [sys.executable, "-c", code, *command.split(), "-h"]
-    )
+@pytest.mark.parametrize("command", ["", "explain", "fit", "check", "reproduce", "train-transcoders"])
+def test_help_loads_no_torch(without_torch, command):
+    status, out, _ = without_torch(f"{command} -h")
+    assert status == 0 and "usage: rag-circuits" in out
+
+
+def test_every_setting_has_a_flag():
+    args = vars(_parser().parse_args(["explain", "log.jsonl"]))
+    assert {field.name for field in fields(Settings)} - args.keys() == {"method"}  # which --recipe gives
 
 
 def test_help_offers_the_librarys_own_choices(capsys):
@@ -239,7 +339,7 @@ def test_help_offers_the_librarys_own_choices(capsys):
         main(["explain", "--help"])
     shown = "".join(capsys.readouterr().out.split())
     choices = {name: method._CHOICES[name] for name in ("graph", "view", "target")}
-    choices |= {"recipe": method._RECIPES, "prompt": prompts._SYSTEM, "dtype": loading._DTYPES}
+    choices |= {"recipe": method._RECIPES, "prompt": prompts._SYSTEM, "dtype": loading.DTYPES}
     assert all(f"--{name}{{{','.join(values)}}}" in shown for name, values in choices.items())
     assert loading.DEFAULT_MODEL in shown
 
@@ -372,7 +472,7 @@ def test_a_failed_check_keeps_its_explanation(explain, monkeypatch):
     def broken(*_):
         raise MemoryError("no room")
 
-    monkeypatch.setattr(batch, "verified", broken)
+    monkeypatch.setattr(rc.Explanation, "verify", broken)
     status, _, [error] = explain(write_log(GOOD), "--verify")
     [line] = read_lines()
     assert status == 1 and "no room" in error and line["problems"] and line["passages"][0]["share"]

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import pytest
+from tiny_models import log_probs
 
 import rag_circuits as rc
 from rag_circuits.core.errors import InputError
@@ -11,8 +12,8 @@ from rag_circuits.core.findings import CAUSES
 from rag_circuits.core.prompt import Region
 from rag_circuits.diagnosis.causes import Case, find_cause
 from rag_circuits.diagnosis.evidence import check_citations, cited, holds, is_refusal, overlapping
-from rag_circuits.diagnosis.verify import Remover, verify_blame, with_passages
-from rag_circuits.models.forward import log_probs
+from rag_circuits.diagnosis.repair import with_passages
+from rag_circuits.diagnosis.verify import Remover, verify_blame
 from rag_circuits.models.grading import is_correct
 from rag_circuits.models.prompts import build_prompt
 from rag_circuits.study.diagnosis import planted_cases
@@ -233,7 +234,7 @@ def test_the_overview_ranks_actions_and_counts_documents(tiny_chat):
     found = rc.explain_log(tiny_chat, [*(base | {"answer": a} for a in answers), base | {"passages": []}])
     overview = Overview()
     for why in found:
-        overview.add(why.card)
+        overview.add(why)
     counts = [(action.key, action.count) for action in overview.actions()]
     assert counts == [("rerank", 3), ("document:b", 3), ("empty", 1), ("citations", 1)]
     assert overview.retrieved["b"] == 4

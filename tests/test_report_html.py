@@ -12,16 +12,18 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rag_circuits.core.credit import Credit
+from rag_circuits.core.credit import Credit, answer_sentences
 from rag_circuits.core.errors import Failure
 from rag_circuits.core.example import Example, Passage
+from rag_circuits.core.findings import Diagnosis, Finding, Risk
 from rag_circuits.core.graph import Graph, NodeKind, make_edges, make_nodes
 from rag_circuits.core.prompt import Prompt, Region
-from rag_circuits.metrics.structure import SIX, graph_metrics
+from rag_circuits.explainer.explanation import Explanation
+from rag_circuits.metrics.structure import SIX
 from rag_circuits.models.prompts import build_prompt
 from rag_circuits.report.style import CORRECT, WRONG
 from rag_circuits.tracing.method import Method
-from rag_circuits.viewer.card import Card, card_html, sketch
+from rag_circuits.viewer.card import card_html, sketch
 from rag_circuits.viewer.markup import STYLE
 from rag_circuits.viewer.page import write_report
 from rag_circuits.viewer.words import passage_words, words_at
@@ -83,8 +85,10 @@ def make_card(chat_tokenizer):
         nodes = make_nodes(NodeKind.STATE, [last - 12, last - 8, last], [0, 1, 2])
         graph = Graph(nodes, make_edges([0, 1], 2, [2, -1]), credit.prompt, INFO | asdict(method or Method()))
         answer = example.answer or "Aul"
-        found = {"credit": credit, "graph": graph, "metrics": graph_metrics(graph), "correct": correct}
-        return Card(example=example, answer=answer, response=answer, cut_off=cut_off, **found)
+        risk = Risk(0.5, (0.5,) * len(answer_sentences(credit.prompt)), "wrong", 0.5)
+        found = {"credit": credit, "graph": graph, "correct": correct}
+        found["diagnosis"] = Diagnosis(Finding("none", "No problem found."), risk)
+        return Explanation(example=example, answer=answer, response=answer, cut_off=cut_off, **found)
 
     return make
 
@@ -167,7 +171,7 @@ def test_a_card_says_what_it_is_and_is_not(make_card):
 def test_an_empty_graph_has_undefined_metrics(make_card):
     card = make_card()
     empty = card.graph.with_edges(card.graph.edges[:0])
-    page = Page(card_html(replace(card, graph=empty, metrics=graph_metrics(empty))))
+    page = Page(card_html(replace(card, graph=empty)))
     assert '"graph":null' in page.texts("script")[0] and all(
         "undefined" in text for text in page.texts("rcx-metric")
     )

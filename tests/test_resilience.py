@@ -17,10 +17,9 @@ from rag_circuits.cli.main import main
 from rag_circuits.data.questions import load_questions
 from rag_circuits.models.chat import LocalChat, Query, Request, ask
 from rag_circuits.models.prompts import Style
-from rag_circuits.runs import executors as ray_pool
+from rag_circuits.runs import executors
 from rag_circuits.runs.executors import Executor
-from rag_circuits.study.escalation import Asker
-from rag_circuits.study.measure import measure
+from rag_circuits.study.measure import Asker, measure
 
 N = 48
 
@@ -48,7 +47,7 @@ def unbroken(arguments, tmp_path_factory):
 
 
 def finished(cache):
-    return len(list(cache.glob("explanations/*/*.record.json")))
+    return len(list(cache.glob("features/*/*.record.*")))
 
 
 def wait_until(condition):
@@ -142,7 +141,7 @@ def test_ray_survives_a_killed_worker_and_runs_the_experiments(
             spread = experiments()
     finally:
         sys.modules["ray"].shutdown()
-        ray_pool._pool.cache_clear()
+        executors._pool.cache_clear()
     monkeypatch.setenv("RAG_CIRCUITS_CACHE", str(tmp_path / "serial"))
     for theirs, ours in zip(spread, experiments(), strict=True):
         pd.testing.assert_frame_equal(theirs, ours, atol=1e-4)

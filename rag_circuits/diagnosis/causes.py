@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['listed', 'Case', 'find_cause', 'RiskInputs', 'examine']
 
-# %% ../../nbs/api/diagnosis/causes.ipynb #335ea22f
+# %% ../../nbs/api/diagnosis/causes.ipynb #dece25ba
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -16,8 +16,7 @@ from ..core.example import Example, Passage
 from ..core.findings import Citation, Diagnosis, Finding
 from ..core.own_prompts import sent_passages, unmatched_text
 from ..core.text import sentences
-from ..detection.features import Features
-from ..detection.risk import RiskDetector, shipped_detector
+from ..detection.risk import Features, RiskDetector, shipped_detector
 from rag_circuits.diagnosis.evidence import (
     check_citations,
     evidence_found,

@@ -37,7 +37,7 @@ function showShares(card, choice) {
 
 function describe(card, choice) {
   const top = choice.sentences.indexOf(Math.max(0, ...choice.sentences));
-  const step = choice.kind === "token" ? " For a token, shares are of what attention carried straight to it." : "";
+  const step = choice.kind === "answer" ? "" : ` For a ${choice.kind}, shares are of what attention carried straight to it.`;
   if (top < 0 || !choice.sentences[top]) return `No sentence of a passage pushed toward this.${step}`;
   const sentence = card.selectAll(".rcx-sentence").nodes()[top];
   const number = card.selectAll(".rcx-passage").nodes().indexOf(sentence.closest(".rcx-passage")) + 1;
