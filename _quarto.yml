@@ -29,6 +29,7 @@ website:
         contents:
           - nbs/guides/10_fix.qmd
           - nbs/guides/01_logs.qmd
+          - nbs/guides/12_traces.qmd
           - nbs/guides/09_route.qmd
           - nbs/guides/02_models.qmd
           - nbs/guides/08_detect_and_steer.ipynb

@@ -50,11 +50,13 @@ def example_of_length(model: Model, tokens: int) -> Example:
     return example
 
 
-def save_tiny_model(folder: Path, tokenizer_of: str) -> None:
+def save_tiny_model(folder: Path, tokenizer_of: str, window: int = 2048) -> None:
     """A random Llama that costs almost nothing to run, with a real tokenizer."""
     tokenizer = AutoTokenizer.from_pretrained(tokenizer_of)
     sizes = {"hidden_size": 8, "intermediate_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
-    config = LlamaConfig(vocab_size=len(tokenizer), initializer_range=0.3, **sizes)
+    config = LlamaConfig(
+        vocab_size=len(tokenizer), initializer_range=0.3, max_position_embeddings=window, **sizes
+    )
     LlamaForCausalLM(config).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
 

@@ -264,8 +264,10 @@ def test_other_libraries_are_quiet_and_our_warnings_are_one_line(explain, monkey
         return load_model(*args, **options)
 
     monkeypatch.setattr(explainer, "load_model", noisy)
-    status, out, [message] = explain(write_log(GOOD | {"question": "Which \ud83c?"}))
-    assert status == 0 and message.startswith("rag-circuits: warning: log.jsonl, line 1")
+    explain(write_log(GOOD | {"question": "Which \ud83c?"}))
+    next(Path("cache").glob("traces/*/*")).write_text("damaged")
+    status, out, [message] = explain("log.jsonl")
+    assert status == 0 and message.startswith("rag-circuits: warning: the cache entry")
     assert not any(noise in out for noise in ("old option", "retrying", "Loading weights"))
 
 
@@ -290,7 +292,7 @@ def test_a_model_that_cannot_be_loaded_gets_one_line(explain, args, cause):
         ("explain log.jsonl --out out --limit 0", 2, "at least 1"),
         ("explain log.jsonl --out out --lim 1", 2, "unrecognized"),
         ("explain log.jsonl --out out --graph big", 2, "invalid choice: 'big'"),
-        ("explain log.jsonl --out out --view unit", 1, "only a `feature` graph"),
+        ("explain log.jsonl --out out --view unit", 1, "needs graph='feature'"),
         ("explain log.jsonl --out out --recipe paper", 1, "no transcoders"),
         ("explain missing.jsonl --out out", 1, "missing.jsonl: no such file"),
         ("explain log.jsonl --out log.jsonl", 1, "not a folder"),

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import rag_circuits as rc
-from rag_circuits.core.credit import answer_sentences
+from rag_circuits.core.credit import shares_of
 from rag_circuits.core.errors import InputError
 from rag_circuits.core.example import OwnPrompt
 from rag_circuits.core.own_prompts import not_found
@@ -15,7 +15,6 @@ from rag_circuits.core.prompt import Region
 from rag_circuits.core.text import sentences
 from rag_circuits.logs.read import as_template
 from rag_circuits.models.prompts import build_prompt
-from rag_circuits.tracing.trace import trace
 
 LONG = "Tarnwick, a market town, stands on the river Dessel.\nIt has a fair in May."
 EXAMPLE = rc.Example(
@@ -135,7 +134,7 @@ def test_sentences_in_many_scripts(parts):
 @pytest.mark.parametrize(
     "method", [rc.Method(target="response"), rc.Method(target="response", pass_back=True)]
 )
-def test_each_sentences_credit_is_its_own_trace_and_they_add_up(tiny_chat, method):
+def test_each_sentence_names_its_strongest_source(tiny_chat, method):
     answer = "It is the Dessel. 北辰在那里。It has a fair."
     why = rc.explain(tiny_chat, "Which river?", EXAMPLE.passages, answer=answer, method=method)
     assert [sentence.text for sentence in why.sentences] == [
@@ -143,10 +142,20 @@ def test_each_sentences_credit_is_its_own_trace_and_they_add_up(tiny_chat, metho
         "北辰在那里。",
         "It has a fair.",
     ]
-    assert why.sources.sentences.sum(0) == pytest.approx(why.credit.tokens, abs=1e-4)
-    for span, sentence in zip(answer_sentences(why.credit.prompt), why.sentences, strict=True):
-        alone = trace(tiny_chat, why.credit.prompt, method, span=span).credit.shares.passages
-        assert method.pass_back or sentence.shares == pytest.approx(alone, abs=1e-4)
+    prompt = why.credit.prompt
+    for row, sentence in zip(why.sources.sentences, why.sentences, strict=True):
+        shares = shares_of(prompt, row)
+        offers = {
+            (j, own.text): row[[t for word in words for t in word.tokens]].sum() / shares.scale
+            for j, passage in enumerate(why.passages)
+            for own, words in zip(passage.sentences, why.words[j], strict=True)
+        }
+        best, source = max(offers, key=offers.get), sentence.source
+        assert sentence.shares == shares.passages and (source is None) == (offers[best] <= 0)
+        assert not source or ((source.passage, source.text), source.share) == (
+            best,
+            pytest.approx(offers[best], abs=1e-6),
+        )
     for passage in why.passages:
         assert sum(sentence.share for sentence in passage.sentences) == pytest.approx(passage.share)
     assert [s.text for s in why.passages[1].sentences] == LONG.splitlines()

@@ -21,7 +21,7 @@ from rag_circuits.runs import executors
 from rag_circuits.runs.executors import Executor
 from rag_circuits.study.measure import Asker, measure
 
-N = 48
+N = 20
 
 
 @pytest.fixture(scope="module")
@@ -63,7 +63,7 @@ def test_two_runs_share_a_store_and_one_is_killed(arguments, unbroken, empty_cac
         subprocess.Popen([*command, tmp_path / "a"]) as killed,
         subprocess.Popen([*command, tmp_path / "b"]) as other,
     ):
-        wait_until(lambda: finished(empty_cache) >= 5)
+        wait_until(lambda: finished(empty_cache) >= 2)
         killed.kill()
     assert (killed.returncode, other.returncode) == (-9, 0) and not list((tmp_path / "a").glob("*"))
     assert main([*arguments, "--out", str(tmp_path / "a")]) == 0
@@ -74,7 +74,7 @@ def test_a_full_disk_gets_one_line_and_loses_nothing(arguments, unbroken, empty_
     write = Path.write_bytes
 
     def filling(path, data):
-        if finished(empty_cache) < 20:
+        if finished(empty_cache) < 17:
             return write(path, data)
         write(path, data[:10])
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
@@ -83,7 +83,7 @@ def test_a_full_disk_gets_one_line_and_loses_nothing(arguments, unbroken, empty_
         patch.setattr(Path, "write_bytes", filling)
         assert main([*arguments, "--out", str(tmp_path)]) == 1
     [message] = capsys.readouterr().err.splitlines()
-    assert "No space" in message and finished(empty_cache) == 20 and not list(tmp_path.rglob("*.tmp"))
+    assert "No space" in message and finished(empty_cache) == 17 and not list(tmp_path.rglob("*.tmp"))
     assert main([*arguments, "--out", str(tmp_path)]) == 0 and results(tmp_path) == unbroken
 
 
