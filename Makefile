@@ -60,7 +60,7 @@ test: browser ## run every check below, and print how long each took
 	@export DURATIONS=$$(mktemp) OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1; \
 	trap 'printf "\nDurations:\n"; cat "$$DURATIONS"; rm "$$DURATIONS"' EXIT; \
 	{ $(call TIME,total) { $(MAKE) --no-print-directory timed-lint && \
-		$(MAKE) --no-print-directory --jobs=$(JOBS) --output-sync=recurse $(CHECKS:%=timed-%); } 2>&3; } 3>&2 2>>"$$DURATIONS"
+		$(MAKE) --no-print-directory --jobs=$(JOBS) --keep-going --output-sync=recurse $(CHECKS:%=timed-%); } 2>&3; } 3>&2 2>>"$$DURATIONS"
 
 timed-%:
 	@{ $(call TIME,$*) $(MAKE) --assume-old=$(STAMP) --assume-old=browser $* 2>&3; } 3>&2 2>>"$$DURATIONS"

@@ -98,7 +98,7 @@ def _ray_map(
                 cause = "a Ray worker kept dying, perhaps out of memory: try fewer --workers"
                 raise RagCircuitsError(f"{cause}. Finished results are saved in the cache") from error
 
-# %% ../../nbs/api/runs/executors.ipynb #7321c231
+# %% ../../nbs/api/runs/executors.ipynb #bcd04f55
 _VARIABLE = "RAG_CIRCUITS_EXECUTOR"
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
@@ -151,7 +151,7 @@ class Executor:
             return enumerate(map(function, chunks))
         return _ray_map(function, chunks, self.address, self.workers, ordered=False)
 
-
+# %% ../../nbs/api/runs/executors.ipynb #9a074373
 def chunked(items: Iterable[_Item], size: int) -> Iterator[list[_Item]]:
     "Split the items into lists of `size`. The last may be shorter."
     source = iter(items)

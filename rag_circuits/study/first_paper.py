@@ -125,6 +125,3 @@ def first_paper_claims(results: str | Path = "") -> pd.DataFrame:
     )
     table.attrs["absent"] = absent
     return table
-
-# %% ../../nbs/api/study/first_paper.ipynb #4bdaf140
-from .injection import GRAPH_FEATURES, joint_claims  # noqa

@@ -41,7 +41,7 @@ from ..transcoders.sets import TranscoderSet
 from ..transcoders.step import Recipe
 from ..transcoders.training import train_transcoders, training_settings
 
-# %% ../../nbs/api/study/survey.ipynb #949dd099
+# %% ../../nbs/api/study/survey.ipynb #a7a120e8
 def _graph_shares(graph: Graph, prompt: Prompt) -> list[float]:
     edges = graph.edges
     leaving, entering = (
@@ -74,7 +74,7 @@ def _trace_columns(traced: Trace, method: Method) -> dict[str, Any]:
         "gap": traced.credit.gap,
     }
 
-
+# %% ../../nbs/api/study/survey.ipynb #414c2268
 def trace_by_methods(
     model: Model,
     examples: Sequence[Example],
