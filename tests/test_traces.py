@@ -80,11 +80,11 @@ def test_langchain_pipelines_read_alike_from_each_tool(export):
 
 
 @pytest.mark.parametrize("export", ["otlp.json", "mlflow.jsonl"])
-def test_llamaindex_gives_the_real_prompt_and_the_refine_step_that_wrote_the_answer(export):
+def test_llamaindex_gives_the_real_prompt_and_none_for_a_refine_chain(export):
     compact, refined, streamed = found = list(read_log(PIPELINES / f"llamaindex_{export}.gz"))
     assert core(found) == [(Q, ALL, A)] * 3
     assert all(NOTES in prompt_of(e) and not e.notes for e in (compact, streamed))
-    assert TARNWICK in prompt_of(refined) and "several steps" in " ".join(refined.notes)
+    assert refined.prompt is None and "several steps" in " ".join(refined.notes)
 
 
 @pytest.mark.parametrize(
@@ -363,9 +363,13 @@ def test_a_draft_and_its_critique_in_the_output_are_no_second_answer():
         [step("llm", {"prompt": Q, "documents": ALL}, {"text": A})],
         [llm("Template('{notes} {question}')", A)],
         [step("llm", {"messages": [{"role": "narrator", "content": NOTES}]}, {"text": A})],
+        [
+            llm(f"{TARNWICK}\n{Q}", "Dessel, I think."),
+            llm([["user", Q], ["ai", "Dessel, I think."], ["user", ORLOP]], A),
+        ],
         [llm(f"{NOTES}\n{Q}", "La Dessel, oui."), llm("In English: La Dessel, oui.", A)],
     ],
-    ids=["documents apart", "template", "unknown role", "translation"],
+    ids=["documents apart", "template", "unknown role", "refine", "translation"],
 )
 def test_a_prompt_that_is_not_what_read_the_passages_is_not_traced(calls):
     [found] = read(find(Q), *calls, asked=Q, shown=A)
@@ -441,6 +445,22 @@ def test_an_agents_tool_result_gives_the_passages(result, tool_span):
     tools = [step("tool", {"input": "Tarnwick"}, {"output": result}, name="gazetteer")] * tool_span
     found = read(llm([["user", Q]], calling), *tools, llm([["user", Q], calling, ["tool", result]], A))
     assert core(found) == [(Q, ALL, A)]
+
+
+@pytest.mark.parametrize("flattened", [False, True])
+@pytest.mark.parametrize("observation", [NOTES, "It is on the Dessel."], ids=["retriever", "query engine"])
+def test_a_react_agents_answer_is_its_last_line(observation, flattened):
+    def sent(*turns):
+        messages = chat("Use the tools.", *turns)
+        return (
+            "".join(f"{role}: {text}\n" for role, text in messages) + "assistant: " if flattened else messages
+        )
+
+    action = "Thought: look.\nAction: atlas\nAction Input: Tarnwick"
+    engine = [llm(f"{NOTES}\nTarnwick", observation)] * (observation != NOTES)
+    tool = step("tool", "Tarnwick", observation, find("Tarnwick"), *engine)
+    last = llm(sent(Q, action, f"Observation: {observation}"), f"Thought: done.\nAnswer: {A}")
+    assert core(read(llm(sent(Q), action), tool, last)) == [(Q, ALL, A)]
 
 
 def test_documents_in_a_prompt_are_passages_and_an_image_gets_a_note():

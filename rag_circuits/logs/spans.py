@@ -424,7 +424,7 @@ def is_yes_or_no(text: str) -> bool:
     "Whether a text is one word of judgement, such as `yes` or `irrelevant`."
     return len(text) < 50 and bool((found := _VERDICT.fullmatch(text)) and found[1])
 
-# %% ../../nbs/api/logs/spans.ipynb #d7676cd9
+# %% ../../nbs/api/logs/spans.ipynb #f34fb49a
 def _last_replies(messages: list[Message]) -> list[str]:
     turns: list[list[str]] = [[]]
     for message in messages:
@@ -448,7 +448,7 @@ def shown_in(
         texts = [text for item in parsed for text in shown_in(item, any_key)]
         return [*texts, "".join(texts)]
     if not isinstance(parsed, Mapping):
-        return [str(value)] if value not in (None, "") else []
+        return [str(value)] if value not in (None, "", "null", "None") else []
     if first_of(parsed, "choices", "generations", "candidates"):
         return [response_message(parsed).answer]
     alike = [

@@ -226,7 +226,7 @@ class _Finder:
         found = (run for words in map(_words, messages) for size in self.sizes for run in _runs(words, size))
         return Counter(text for run in filter(self.texts.__contains__, found) for text in self.texts[run])
 
-# %% ../../nbs/api/logs/traces.ipynb #ee303cfa
+# %% ../../nbs/api/logs/traces.ipynb #57a54b68
 @dataclass(eq=False)
 class _Retrieval:
     order: int
@@ -249,7 +249,7 @@ class _Call:
     )  # the earlier calls whose replies it was given to read
     question: str = ""
     turn: object = None
-    follow_up: bool = False  # it continues a conversation that holds an earlier reply
+    continues: list["_Call"] = field(default_factory=list)  # those whose replies are its assistant messages
     wrote_query: bool = False
     partial: bool = False  # the recorded prompt is a template, or the passages were another argument
     shown: int = 0  # 2 if its text is the trace's output, 1 if it is part of that
@@ -263,13 +263,22 @@ def _text(node: _Node) -> str:
             if _plain(inner) in node.shown:
                 return inner
     acts = reply.texts("call") or re.search(r"(?m)^Action Input:", reply.answer)
-    return "" if acts or not reply.answer.strip() else reply.answer
+    if acts or not reply.answer.strip():
+        return ""
+    return (reply.answer.startswith("Thought:") and answer_field(reply.answer)) or reply.answer
 
-# %% ../../nbs/api/logs/traces.ipynb #c9f701b8
+# %% ../../nbs/api/logs/traces.ipynb #dc5dff92
 def _last_asked(node: _Node) -> str:
-    return next(
-        (m.answer.strip() for m in reversed(node.prompt) if m.role == "user" and m.answer.strip()), ""
-    )
+    "The last user message that is not a ReAct observation, even in a chat flattened into one text."
+    asked = [message.answer.strip() for message in node.prompt if message.role == "user"]
+    if len(asked) == 1 and asked[0].endswith("\nassistant:"):
+        turns = re.split(r"(?m)^(system|user|assistant|tool):", asked[0])
+        asked = [text.strip() for role, text in zip(turns[1::2], turns[2::2], strict=True) if role == "user"]
+    return next((text for text in reversed(asked) if text and not text.startswith("Observation:")), "")
+
+
+def _is_agent(node: _Node) -> bool:
+    return any(m.role == "tool" or re.search("(?m)^(user: )?Observation:", m.text) for m in node.prompt)
 
 
 def _question(call: _Call, passages: _Finder) -> str:
@@ -280,13 +289,13 @@ def _question(call: _Call, passages: _Finder) -> str:
     queries = [r.query for r in reversed(call.retrievals[-20:]) if r.query]
     if holds_passages or not asked:
         offers, fallbacks = inputs + queries, inputs + queries
-    elif any(message.role == "tool" for message in node.prompt):
+    elif _is_agent(node):
         offers, fallbacks = inputs, [asked]
     else:  # a query of a few keywords is no better than the message that holds them
         offers, fallbacks = inputs + [q for q in queries if "?" in q or 2 * len(q) > len(asked)], [asked]
-    if call.partial or not (call.held or call.follow_up):
+    if call.partial or not (call.held or call.continues or _is_agent(node)):
         fallbacks = inputs + queries + fallbacks
-    elsewhere = [] if call.follow_up else [m.text for m in node.prompt if m.role in ("system", "user")]
+    elsewhere = [] if call.continues else [m.text for m in node.prompt if m.role in ("system", "user")]
     held = (question for text in (asked, *elsewhere) for question in offers if question in text)
     return next(held, fallbacks[0] if fallbacks else "")
 
@@ -331,7 +340,7 @@ class _Timeline:
             self.by_query[key, retrieval.query] = retrieval
             self.by_passage.update(((key, text), retrieval) for text in documents)
 
-# %% ../../nbs/api/logs/traces.ipynb #ffbdfb6a
+# %% ../../nbs/api/logs/traces.ipynb #a2ba3b09
 def _used(node: _Node, held: Counter[str], past: _Timeline) -> list[_Retrieval]:
     "The retrievals that a prompt drew on, oldest first."
 
@@ -353,9 +362,9 @@ def _inherited(call: _Call, past: _Timeline) -> list[_Retrieval]:
     if found := {*call.retrievals, *(r for other in call.quotes for r in other.retrievals)}:
         return sorted(found, key=lambda retrieval: retrieval.order)
     branch = call.node.branch if call.node.branch in past.latest else None
-    return [] if call.follow_up and branch in past.read else past.latest.get(branch, [])
+    return [] if call.continues and branch in past.read else past.latest.get(branch, [])
 
-# %% ../../nbs/api/logs/traces.ipynb #44847201
+# %% ../../nbs/api/logs/traces.ipynb #05a8dceb
 def _read_call(order: int, node: _Node, past: _Timeline) -> _Call:
     "Match a model call to its retrievals, its question and its turn, and add it to the timeline."
     given = [message.text for message in node.prompt if message.role != "assistant"]
@@ -367,14 +376,14 @@ def _read_call(order: int, node: _Node, past: _Timeline) -> _Call:
     # A reply that repeats its own passages is quoted only if it now occurs more often than it did there.
     earlier = filter(None, map(past.by_reply.get, call.mentions))
     call.quotes = [other for other in earlier if call.mentions[other.text] > other.mentions[other.text]]
-    call.follow_up = any(text in past.by_reply for text in history)
+    call.continues = [past.by_reply[text] for text in history if text in past.by_reply]
     call.retrievals = _used(node, call.held, past)
     if not call.held or not call.retrievals:
         call.retrievals = _inherited(call, past)
     call.question = _question(call, past.passages)
     if call.question and call.question == node.outer_question and call.question in _last_asked(node):
         call.turn = call.question
-    elif call.follow_up or not call.retrievals or any(message.role == "tool" for message in node.prompt):
+    elif call.continues or not call.retrievals or _is_agent(node):
         call.turn = call.question or _last_asked(node)
     else:
         call.turn = call.retrievals[-1].turn
@@ -432,7 +441,7 @@ def _why_no_retrieval(spans: list[Span]) -> str:
         return f"its retrieval failed: {error}"
     return "its retrieval recorded no documents with text; have the span record each document's content"
 
-# %% ../../nbs/api/logs/traces.ipynb #11686db1
+# %% ../../nbs/api/logs/traces.ipynb #89a824c8
 _HELPER_PROMPT = re.compile(
     r"\b(you are an? (\w+ ){0,2}(grader|judge|evaluator|critic|classifier)"
     r"|(grade|rate|score|assess|evaluate|judge|critique|verify) (the|this|whether|how|if)"
@@ -453,14 +462,14 @@ def _may_answer(call: _Call) -> bool:
     open_question = re.match(r"(?i)(wh(at|ich|o|ere|en|y)|how)\b", call.question)
     if "{" in call.text or (open_question and is_yes_or_no(call.text)):
         return False
-    return bool(call.shown) or not (_helper_signs(call) or call.follow_up)
+    return bool(call.shown) or not (_helper_signs(call) or call.continues)
 
 
 def _rank(call: _Call) -> tuple[int, ...]:
     combines = len(call.quotes) > 1
     comments = len(call.quotes) == 1 and call.held.keys() <= call.quotes[0].held.keys()
     plain = -is_verdict(call.text) - _helper_signs(call)
-    return call.shown, plain, bool(call.held) or combines, not comments, call.order
+    return call.shown, plain, not call.node.in_tool, bool(call.held) or combines, not comments, call.order
 
 
 def _first_writer(call: _Call) -> _Call:
@@ -509,11 +518,17 @@ def _answers(calls: list[_Call]) -> list[tuple[_Call, list[_Call]]]:
             kept.append(call)
     return [(call, rivals[call]) for call in kept]
 
-# %% ../../nbs/api/logs/traces.ipynb #721ec4af
-def _has_prompt(call: _Call) -> bool:
-    "Whether a call's own prompt can be traced to the passages."
-    rewords = not call.held and any(other.held for other in call.quotes)
-    return bool(call.node.prompt) and not call.partial and not rewords
+# %% ../../nbs/api/logs/traces.ipynb #2a4a97f3
+def _in_steps(call: _Call, source: _Call) -> bool:
+    "Whether other steps of an answer read passages that the step that wrote it did not."
+    steps = [other for other in (*source.quotes, *source.continues) if other.turn == source.turn]
+    steps += [call] if source.held else source.quotes
+    return any(other.held.keys() - source.held.keys() for other in steps)
+
+
+def _has_prompt(call: _Call, source: _Call) -> bool:
+    "Whether one recorded prompt shows all that the answer was written from."
+    return bool(source.node.prompt) and not source.partial and not _in_steps(call, source)
 
 
 def _notes(call: _Call, source: _Call, rivals: list[_Call]) -> Iterator[str]:
@@ -525,13 +540,13 @@ def _notes(call: _Call, source: _Call, rivals: list[_Call]) -> Iterator[str]:
             f"One that was passed over wrote {_plain(rivals[0].text)[:80]!r}."
         )
     if call.text != call.node.reply.answer:
-        yield "The answer is the part of the model's reply that the trace gave as its output."
-    if source is not call:
+        yield "The answer is one part of the model's reply, which also held reasoning or other fields."
+    if _in_steps(call, source):
+        yield "The answer was written in several steps, so another prompt is traced, with every passage."
+    elif not _has_prompt(call, source):
+        yield "The trace did not record the whole prompt, so another prompt is traced."
+    elif source is not call:
         yield "A later model call repeated this answer. The prompt is that of the call that first wrote it."
-    if any(other.held.keys() - source.held.keys() for other in [call, *source.quotes]):
-        yield "The answer was written in several steps, and the step that wrote it did not see every passage."
-    if not _has_prompt(source):
-        yield "The trace has no prompt that holds this answer's passages, so another prompt is traced."
     if any(r.kind == "tool" and isinstance(d, str) for r in source.retrievals for d in r.documents.values()):
         yield "The passages were taken from a tool's result, since no retriever span recorded them."
     yield from attachment_notes(source.node.prompt)
@@ -548,7 +563,9 @@ def _fields(call: _Call, source: _Call, seen: set[_Retrieval]) -> dict[str, Any]
     seen.update(fresh)
     if not (question := call.question or source.question):
         raise InputError("it recorded no question: give the root span an input, or the retrieval a query")
-    messages = [(message.role, message.text) for message in source.node.prompt] if _has_prompt(source) else []
+    messages = (
+        [(message.role, message.text) for message in source.node.prompt] if _has_prompt(call, source) else []
+    )
     return {
         "question": question,
         "passages": list(documents.values()),
