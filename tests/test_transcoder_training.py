@@ -323,7 +323,8 @@ def test_training_prompts_are_repeatable_answered_and_in_both_styles(tiny_chat):
 def test_training_held_out_and_test_questions_share_no_group():
     dev = load_questions("chains", split="dev")
     train, held = (
-        {e.group for e in islice(study._questions("chains", side, 0), 2 * len(dev))} for side in (False, True)
+        {e.group for e in islice(study._training_questions("chains", side, 0), 2 * len(dev))}
+        for side in (False, True)
     )
     assert train | held == {e.group for e in dev}
     assert not train & held

@@ -111,7 +111,7 @@ class Neurons:
         bias = self._mlp.down.bias
         return bias_credit(gradient if bias is None else self._through_post_norm(gradient), bias)
 
-# %% ../../nbs/api/tracing/bases.ipynb #b8845f74
+# %% ../../nbs/api/tracing/bases.ipynb #7bca73ca
 class _Features:
     "One layer's transcoder features as `Units`."
 
@@ -161,7 +161,7 @@ class _Features:
         credit = bias_credit(gradient, self._coder.b_dec)
         return credit if self._skip is None else credit + self._input_bias(matmul(gradient, self._skip))
 
-
+# %% ../../nbs/api/tracing/bases.ipynb #c5e201e6
 def transcoder_basis(model: Model, transcoders: TranscoderSet) -> Basis:
     "The basis whose units are these transcoders' features."
     transcoders.require_model(model)
