@@ -94,8 +94,8 @@ def save_settings(path: Path, tiny: Path) -> None:
     settings.read(bundled("settings.ini"), encoding="utf-8")
     real = settings["smoke"]["model"]
     models = {"smoke": {"model": tiny, "compared": tiny}, f"smoke.{ON_THE_REAL_MODEL}": {"model": real}}
-    # Only a repair that changes the answer is scored, and the tiny model needs more questions to give one.
-    settings.read_dict(models | {"smoke.experiments/repair": {"questions": 6}})
+    # A repair is scored only if it changes the answer, so the passage with the name must be retrieved.
+    settings.read_dict(models | {"smoke.experiments/repair": {"retrieved_passages": 20}})
     with path.open("w", encoding="utf-8") as file:
         settings.write(file)
 

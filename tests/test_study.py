@@ -194,7 +194,8 @@ def test_a_model_judge_labels_the_rows_and_is_on_record(tiny_chat):
             return enumerate(Reply(text) for text in ["Yes", "No", "Hmm"])
 
     logged = [replace(example, answer="Aul") for example in EXAMPLES]
-    rows = measure("judged", lambda *_: [{}], tiny_chat, logged, BRIEF, {}, judge=Judge(Agreeing()))
+    with pytest.warns(UserWarning, match="1 of 3"):
+        rows = measure("judged", lambda *_: [{}], tiny_chat, logged, BRIEF, {}, judge=Judge(Agreeing()))
     assert (
         rows["correct"].tolist() == [True, False, pd.NA] and rows.attrs["provenance"]["judge"] == "agreeing"
     )
