@@ -1064,6 +1064,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                         'rag_circuits/logs/fields.py'),
                                           'rag_circuits.logs.fields._is_scalar': ( 'api/logs/fields.html#_is_scalar',
                                                                                    'rag_circuits/logs/fields.py'),
+                                          'rag_circuits.logs.fields._is_unrelated': ( 'api/logs/fields.html#_is_unrelated',
+                                                                                      'rag_circuits/logs/fields.py'),
                                           'rag_circuits.logs.fields._listed': ( 'api/logs/fields.html#_listed',
                                                                                 'rag_circuits/logs/fields.py'),
                                           'rag_circuits.logs.fields._merged': ( 'api/logs/fields.html#_merged',

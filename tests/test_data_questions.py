@@ -139,11 +139,10 @@ def test_nothing_depends_on_pythons_hash_seed():
         "from rag_circuits.data.questions import load_questions\n"
         "for name in ('nq', 'chains'): print(ascii(load_questions(name, split='test', n=20, passages=7)))"
     )
-    first, second = (
-        subprocess.check_output([sys.executable, "-c", code], env={**os.environ, "PYTHONHASHSEED": seed})
-        for seed in "12"
-    )
-    assert first == second
+    seed = "2" if os.environ.get("PYTHONHASHSEED") == "1" else "1"
+    other = subprocess.check_output([sys.executable, "-c", code], env={**os.environ, "PYTHONHASHSEED": seed})
+    here = [ascii(load_questions(name, split="test", n=20, passages=7)) for name in ("nq", "chains")]
+    assert other.decode().splitlines() == here
 
 
 @pytest.mark.parametrize(

@@ -204,14 +204,7 @@ CASES = DATA / "cases"
 EXPECTED = json.loads((CASES / "logs/expected.json").read_text(encoding="utf-8"))
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        n
-        for n in EXPECTED
-        if not any(w in n for w in ("langsmith", "otlp", "otel", "langfuse", "message_parts"))
-    ],
-)
+@pytest.mark.parametrize("name", EXPECTED)
 def test_a_log_that_is_easy_to_misread(name):
     try:
         found = list(read_log(CASES / "logs" / name))
@@ -264,7 +257,7 @@ def test_every_sheet_of_a_workbook_is_read_or_named(read):
     book.active.append(["Question", "is what the user asked"])
     for title, rows in {
         "March": [["Log"], [], *ROWS],
-        "April": [ROWS[0], ["Q", "P", 0.15, 2.5], ["Q"]],
+        "April": [ROWS[0], ["Q", "P", 0.15, 2.5], ["Q", None, "=> A"]],
     }.items():
         sheet = book.create_sheet(title)
         for row in rows:
@@ -273,7 +266,7 @@ def test_every_sheet_of_a_workbook_is_read_or_named(read):
     book.save(file := io.BytesIO())
     with pytest.warns(UserWarning, match="the sheet 'Sheet' was not read"):
         found = read(file.getvalue())
-    assert core(found) == [*core(PLAIN), ("Q", ["P"], "15%", "2.50"), ("Q", [], None, None)]
+    assert core(found) == [*core(PLAIN), ("Q", ["P"], "15%", "2.50"), ("Q", [], "=> A", None)]
     assert [e.metadata["sheet"] for e in found] == ["March"] * 3 + ["April"] * 2
 
 
@@ -288,6 +281,7 @@ def one(columns=None, **fields):
         *(({name: "A"}, "A", None) for name in ["LLM Response", "botReply", "outputs.answer", "answer_text"]),
         ({"Answer": "G", "Bot Answer": "A"}, "A", "G"),
         ({"answer": "G", "prediction": "A"}, "A", "G"),
+        ({"answer": "", "response": "A"}, "A", None),
         ({"answer": "G", "result": None}, None, "G"),
         ({"answer": "A", "result": "PASS"}, "A", None),
         ({"answer": "A", "raw_answer": "A!", "Ideal Answer": "G"}, "A", "G"),
@@ -308,6 +302,7 @@ def test_which_field_is_the_answer(fields, answer, gold):
     ("fields", "path"),
     [
         ({"answer_gpt4": "A"}, "answer_gpt4"),
+        ({"retrieval_augmented_answer": "A"}, "retrieval_augmented_answer"),
         ({"Assistant": "A"}, "Assistant"),
         ({"llm": {"replies": ["A"]}}, "llm.replies.0"),
         ({"outputs": {"text": "A"}}, "outputs.text"),
@@ -429,3 +424,12 @@ def test_only_a_whole_prompt_is_traced_as_one(fields, traced, system, turns, ans
         answer,
     )
     assert list(read_log([as_record(found)])) == [found]
+
+
+def test_an_image_in_a_logged_prompt_is_noted():
+    parts = [
+        {"type": "text", "text": "Ann did it. Who?"},
+        {"type": "image_url", "image_url": {"url": "a.png"}},
+    ]
+    [note] = one(messages=[{"role": "user", "content": parts}]).notes
+    assert "image" in note

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['NAMES', 'field_of', 'parse_columns', 'follow', 'rename', 'optional_text', 'as_passages', 'as_example', 'as_record']
 
-# %% ../../nbs/api/logs/fields.ipynb #a674008d
+# %% ../../nbs/api/logs/fields.ipynb #c91812e8
 import re
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
@@ -18,7 +18,7 @@ from ..core.errors import InputError, require_choice
 from ..core.example import Example, OwnPrompt, Passage, Turn
 from ..core.own_prompts import own_conversation
 from .files import maybe_spelled_out, spelled_out
-from .messages import as_messages
+from .messages import as_messages, attachment_notes, read_messages
 from .tables import LONGEST_TEXT
 
 # %% ../../nbs/api/logs/fields.ipynb #b0324619
@@ -70,7 +70,7 @@ def field_of(name: str, columns: Mapping[str, str]) -> str | None:
             return ours
     return "passages" if _NUMBERED.fullmatch(_plain(name)) else _PLACES.get(_plain(name), (None,))[0]
 
-# %% ../../nbs/api/logs/fields.ipynb #4658af9c
+# %% ../../nbs/api/logs/fields.ipynb #076db06b
 def _any_of(words: str) -> frozenset[str]:
     return frozenset(words.split())
 
@@ -83,11 +83,12 @@ _MODEL = _any_of("bot chatbot assistant agent ai llm gpt chatgpt model rag syste
 _GOLD = _any_of(
     "gold golden correct right true truth gt expected reference ref ideal target desired human best"
 )
+_OTHERS = _any_of("is has num judge grader critic tool retriever previous wrong incorrect")
 _MEASURE = _any_of(
-    "is has no num n score scores rating grade label eval judge grader critic user tool retriever retrieval "
-    "search previous wrong incorrect relevancy relevance correctness similarity accuracy quality feedback "
-    "faithfulness confidence id ids type format mode status code time at date latency ms length len count "
-    "token tokens cost file path dir language start end aliases"
+    "score scores metrics rating grade label relevancy relevance correctness similarity accuracy quality "
+    "feedback faithfulness confidence id ids type format mode style status code time at date latency ms "
+    "seconds length len count token tokens usage cost file path dir language start end aliases model "
+    "notes comment comments reason template instructions"
 )
 
 
@@ -97,15 +98,20 @@ def _words(name: str) -> tuple[str, ...]:
     return tuple(word for word in words if word not in ("text", "str", "content", "message", "value"))
 
 
+def _is_unrelated(words: tuple[str, ...]) -> bool:
+    return bool(words) and (words[-1] in _MEASURE or bool(_OTHERS.intersection(words)))
+
+
 def _resembles(name: str) -> str | None:
     "What a name that is not in `NAMES` looks like: `answer`, `gold`, `maybe`, or nothing."
     words = _words(name)
-    if not words or _MEASURE.intersection(words):
+    if not words or _is_unrelated(words):
         return None
     last = words[-1] in _ANSWER or (words[-1] == "result" and words[0] in _MODEL)
     if _GOLD.intersection(words):
         return "gold" if last else None
-    if last and words != ("answers",):  # data sets call their gold answers that
+    # Data sets call their gold answers `answers`, and a `user_response` or a `search_output` is no answer.
+    if last and words != ("answers",) and words[0] not in ("user", "search", "retrieval", "eval"):
         return "answer"
     speaker = len(words) == 1 and words[0] in ("bot", "chatbot", "assistant", "ai", "actual", "predicted")
     return "maybe" if speaker or _ANSWER.intersection(words) else None
@@ -175,7 +181,7 @@ def _models_own(key: str, fields: Mapping[str, Any]) -> bool:
     # In an exam, a "model answer" is the gold one.
     return (marked and words != ("model", "answer")) or _plain(key) in ("prediction", "pred", "actualoutput")
 
-# %% ../../nbs/api/logs/fields.ipynb #d21de6df
+# %% ../../nbs/api/logs/fields.ipynb #2fc60943
 def _ambiguous(ours: str, first: str, second: str) -> InputError:
     both = ", and gold=NAME if the other is the right answer" * (ours == "answer")
     return InputError(
@@ -190,7 +196,9 @@ def _settle_answer(offers: _Offers, fields: Mapping[str, Any], has_gold: bool, n
         (r, k) for r, k in others if _is_scalar(fields[k]) and (r < 3 or _MODEL.intersection(_words(k)))
     ]
     own = [(r, k) for r, k in rivals if _models_own(k, fields)]
-    differ = [k for _, k in rivals if fields[key] is not None and fields[k] not in (None, fields[key])]
+    differ = [
+        k for _, k in rivals if fields[key] not in (None, "") and fields[k] not in (None, "", fields[key])
+    ]
     if rank == 0 and own and not has_gold:
         offers["gold"], offers["answer"] = [(0, key)], own
         notes.append(f"The field {own[0][1]!r} was read as the model's answer, and {key!r} as the gold one.")
@@ -202,18 +210,19 @@ def _settle_answer(offers: _Offers, fields: Mapping[str, Any], has_gold: bool, n
 
 def _choose(ours: str, offers: list[tuple[int, str]], fields: Mapping[str, Any], cells: bool) -> str:
     if not (cells and ours == "passages"):  # there, an empty cell means that nothing was retrieved
-        offers = [(rank, key) for rank, key in offers if fields[key] is not None] or offers
+        blank = (None,) if ours == "passages" else (None, "")
+        offers = [(rank, key) for rank, key in offers if fields[key] not in blank] or offers
     (rank, key), *others = offers
-    rivals = [k for r, k in others if r == rank and fields[k] not in (None, fields[key])]
+    rivals = [k for r, k in others if r == rank and fields[k] not in (None, "", fields[key])]
     if rivals and key != ours:
         raise _ambiguous(ours, key, rivals[0])
     return key
 
-# %% ../../nbs/api/logs/fields.ipynb #32729445
+# %% ../../nbs/api/logs/fields.ipynb #19ae08b6
 def _unused_answer(value: Any, path: str = "", suspect: bool = False) -> str | None:
     "The path of a text that may be the logged answer."
     if isinstance(value, Mapping):
-        inner = [(key, item) for key, item in value.items() if not _MEASURE.intersection(_words(key))]
+        inner = [(k, item) for k, item in value.items() if k == "model" or not _is_unrelated(_words(k))]
         for key, item in inner:
             if path or key != "metadata":
                 like = _resembles(key) in ("answer", "maybe") or (suspect and not _words(key))
@@ -223,7 +232,9 @@ def _unused_answer(value: Any, path: str = "", suspect: bool = False) -> str | N
                     return found
     elif isinstance(value, list):
         return _unused_answer(value[0], f"{path}0.", suspect) if value and suspect else None
-    elif suspect and isinstance(value, str) and re.search(r"[^\W\d_]", value):
+    elif (
+        suspect and _is_scalar(value) and not re.fullmatch(r"\s*(None|[01](\.\d+)?)?\s*", str(value))
+    ):  # a score
         return path.removesuffix(".")
     return None
 
@@ -544,7 +555,7 @@ def _with_messages(example: Example, logged: _Messages, name: str, complete: boo
         return _as_chat(found, sent[:place] if asked else sent, logged)
     return _as_chat(example, logged, logged)  # they all came before the question
 
-# %% ../../nbs/api/logs/fields.ipynb #f0d0b477
+# %% ../../nbs/api/logs/fields.ipynb #53c81b17
 def as_example(fields: Mapping[str, Any], id: str) -> Example:
     "Check a record whose fields have our names, and build its example."
     messages, prompt = fields.get("messages"), fields.get("prompt")
@@ -573,6 +584,7 @@ def as_example(fields: Mapping[str, Any], id: str) -> Example:
         if example.prompt:
             example = replace(example, metadata={**example.metadata, name: logged})
         elif isinstance(logged, list | tuple):
+            example = replace(example, notes=(*example.notes, *attachment_notes(read_messages(logged))))
             example = _with_messages(example, as_messages(logged), name, complete)
         elif name == "messages" or complete:
             example = _with_messages(example, (("user", _text(logged, f"the {name}")),), name, complete)

@@ -327,12 +327,14 @@ def _from_rows(name: str, unit: str, rows: Iterator[Row]) -> Iterator[Record]:
         notes = (row.doubt,) if row.doubt else ()
         yield Record(row.number, f"{name}, {unit} {row.number}", dict(row.fields), row.problem, True, notes)
 
-# %% ../../nbs/api/logs/files.ipynb #29673257
+# %% ../../nbs/api/logs/files.ipynb #09cff867
 def _text_records(name: str, source: _Lines, known: Known | None) -> Iterator[Record]:
     lines = iter(source)
     start, first = next((line for line in lines if not line[1].isspace()), (source.number, ""))
     top = [(start, first), *islice(lines, 1)]
     opening, lines = "".join(line[:200] for _, line in top) + source.unfinished[:200], chain(top, lines)
+    if re.match(r"\s*[^\s\[{][^\r\n]*[\r\n]+[\[{]\s*\Z", opening):
+        raise InputError(f"line {start} comes before the JSON and is not part of it; remove that line")
     if re.match(r"\s*\[\s*([\[{\]]|\Z)", opening):
         yield from _array(name, _joined(lines, source), start)
         return

@@ -159,7 +159,7 @@ def delimited_rows(lines: Iterator[Line], known: Known) -> Iterator[Row]:
     splitter = _Splitter(chain(top[place:], lines), separator, padded=f"{separator} " in top[place - 1][1])
     return _rows(splitter, header, _column_names(header, known))
 
-# %% ../../nbs/api/logs/tables.ipynb #7857ed97
+# %% ../../nbs/api/logs/tables.ipynb #4dadd8d6
 def _shown(cell: Any) -> str:
     value = cell.value
     if isinstance(value, datetime):
@@ -174,10 +174,15 @@ def _shown(cell: Any) -> str:
     return "" if value is None else re.sub(r"_x(00[01][0-9A-F])_", lambda m: chr(int(m[1], 16)), str(value))
 
 
-def _sheet_rows(sheet: Any) -> Iterator[tuple[int, list[str]]]:
-    sheet.reset_dimensions()  # some programs record the wrong size, which would hide rows
-    rows = enumerate(([_shown(cell) for cell in row] for row in islice(sheet.iter_rows(), 1 << 20)), 1)
-    return ((number, cells) for number, cells in rows if any(cells))
+def _sheet_rows(saved: Any, typed: Any) -> Iterator[tuple[int, list[str]]]:
+    "A sheet's rows that are not empty, from its view with saved values and its view with formulas."
+    for sheet in (saved, typed):
+        sheet.reset_dimensions()  # some programs record the wrong size, which would hide rows
+    for number, rows in enumerate(islice(zip(saved.iter_rows(), typed.iter_rows(), strict=True), 1 << 20), 1):
+        pairs = zip(*rows, strict=True)  # a formula whose saved value is "" has the type "str"
+        cells = [_shown(b if a.value is None and a.data_type == "n" else a) for a, b in pairs]
+        if any(cells):
+            yield number, cells
 
 
 def _under(header: list[str], rows: Iterable[tuple[int, list[str]]], known: Known) -> Iterator[Row]:
@@ -186,14 +191,14 @@ def _under(header: list[str], rows: Iterable[tuple[int, list[str]]], known: Know
         if not _is_filler(cells, header):
             yield Row(number, _fields(names + [""] * len(cells), cells + [""] * (len(names) - len(cells))))
 
-# %% ../../nbs/api/logs/tables.ipynb #89e0ee04
+# %% ../../nbs/api/logs/tables.ipynb #20bb5c39
 def workbook_sheets(file: IO[bytes], known: Known) -> dict[str, Iterator[Row]]:
     "The rows of each table in an `.xlsx` file, by the name of its sheet."
     import openpyxl
 
     with warnings.catch_warnings(action="ignore"):  # about styles and extensions, which we don't read
-        book = openpyxl.load_workbook(file, read_only=True, data_only=True)
-    sheets = {sheet.title: _sheet_rows(sheet) for sheet in book.worksheets}
+        saved, typed = (openpyxl.load_workbook(file, read_only=True, data_only=on) for on in (True, False))
+    sheets = {sheet.title: _sheet_rows(sheet, typed[sheet.title]) for sheet in saved.worksheets}
     tops = {title: top for title, rows in sheets.items() if (top := list(islice(rows, _TITLE_ROWS)))}
     scores = {title: [min(_score(cells, known), 2) for _, cells in top] for title, top in tops.items()}
     if tops and not (best := max(map(max, scores.values()))):
