@@ -137,16 +137,13 @@ def with_context(
     chosen = _shuffled(_chosen(example, context, passages, seed, pool), "order", seed, example.id)
     return replace(example, passages=tuple(chosen), metadata={**example.metadata, "context": context})
 
-# %% ../../nbs/api/data/questions.ipynb #aff14078
+# %% ../../nbs/api/data/questions.ipynb #780346c7
 DATASETS = (*BENCHMARKS, "mix-musique", "chains")
 
 
 def load_dataset(dataset: str) -> list[Example]:
     "Every example of a data set, with all its passages and before any split."
     return load_chains() if dataset == "chains" else load_benchmark(dataset.removeprefix("mix-"))
-
-
-_load = load_dataset
 
 
 def _require_count(name: str, value: object, least: int) -> None:
