@@ -2471,8 +2471,6 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                               'rag_circuits/study/preflight.py'),
                                               'rag_circuits.study.preflight.requirements_of': ( 'api/study/preflight.html#requirements_of',
                                                                                                 'rag_circuits/study/preflight.py'),
-                                              'rag_circuits.study.preflight.settings_of': ( 'api/study/preflight.html#settings_of',
-                                                                                            'rag_circuits/study/preflight.py'),
                                               'rag_circuits.study.preflight.shape_of': ( 'api/study/preflight.html#shape_of',
                                                                                          'rag_circuits/study/preflight.py'),
                                               'rag_circuits.study.preflight.unmet': ( 'api/study/preflight.html#unmet',

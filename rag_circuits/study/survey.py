@@ -135,7 +135,7 @@ def survey(
     rows = measure("survey", measurement, model, examples, style, settings, judge=judge)
     return narrowed(rows, np.float16, ["hidden", "lookback", "edge_weight"])
 
-# %% ../../nbs/api/study/survey.ipynb #dd769bef
+# %% ../../nbs/api/study/survey.ipynb #8df3a2f6
 def _training_questions(dataset: str, held_out: bool, seed: int) -> Iterator[Example]:
     for lap in count():
         dev = load_questions(dataset, split="dev", seed=seed + lap)
@@ -143,9 +143,6 @@ def _training_questions(dataset: str, held_out: bool, seed: int) -> Iterator[Exa
         if not side:
             raise InputError(f"the dev split of {dataset} is too small to hold some questions out")
         yield from sorted(side, key=lambda e: stable_hash("transcoders", e.id, str(seed + lap)))
-
-
-_questions = _training_questions
 
 # %% ../../nbs/api/study/survey.ipynb #8e0752c9
 def _gold_response(example: Example, style: Style) -> str | None:
