@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['FEATURES_VERSION', 'pool', 'risk_features', 'read_features', 'credit_features', 'observe', 'closed_book']
 
-# %% ../../nbs/api/detection/features.ipynb #2cdcadc4
+# %% ../../nbs/api/detection/features.ipynb #cb0cd3ed
 import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -23,7 +23,7 @@ from ..core.graph_files import graph_columns
 from ..core.prompt import Prompt, Region
 from ..core.text import content_words, overlap, sentences, words_in
 from .catalogue import RISK_VIEWS
-from .risk import RISK_FEATURES, Features  # noqa: F401
+from .risk import Features
 from .signals import Signals, response_tape, self_judge, token_signals
 from .validation import GRAPH_SETTINGS
 from ..metrics.routing import RegionFlow, band_sum, graph_routing, layer_profile, routing_summary
