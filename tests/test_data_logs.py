@@ -297,3 +297,10 @@ def test_passages_from_python():
 def test_what_is_not_a_list_of_passages(values):
     with pytest.raises(InputError, match="passage"):
         as_passages(values)
+
+
+def test_python_objects_in_a_record_are_read_by_their_fields():
+    passages = (Passage("P", "T", "a.md", 1, metadata={"score": 2}), Passage("R"))
+    history = (Turn("user", "Hi"), Turn("assistant", "Yes?"))
+    [example] = read_log([{"question": "Q", "passages": iter(passages), "history": history}])
+    assert (example.passages, example.history) == (passages, history)

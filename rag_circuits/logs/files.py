@@ -6,7 +6,7 @@
 __all__ = ['DEEPEST', 'LONGEST_JSON', 'Record', 'parse_json', 'make_record', 'record_of', 'spelled_out', 'maybe_spelled_out',
            'read_text', 'read_records']
 
-# %% ../../nbs/api/logs/files.ipynb #695244c0
+# %% ../../nbs/api/logs/files.ipynb #cade7848
 import ast
 import codecs
 import gzip
@@ -20,9 +20,9 @@ import sys
 import warnings
 import zipfile
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, is_dataclass, replace
 from functools import partial
 from itertools import accumulate, chain, islice
 from os import PathLike
@@ -107,7 +107,7 @@ def parse_json(text: str, line: int = 1) -> Any:
     except ValueError as error:
         raise InputError(_json_problem(error, line)) from None
 
-# %% ../../nbs/api/logs/files.ipynb #4e0aedb4
+# %% ../../nbs/api/logs/files.ipynb #7fe73d61
 def make_record(number: int, where: str, value: Any) -> Record:
     "The record of a parsed value, which has a problem unless it is an object."
     if isinstance(value, dict):
@@ -130,6 +130,12 @@ def _jsonable(value: Any) -> Any:
     for method in ("tolist", "model_dump", "to_dict"):  # NumPy's, LangChain's and Haystack's objects
         if hasattr(value, method):
             return getattr(value, method)()
+    if is_dataclass(value) or hasattr(value, "page_content"):  # such as a `Passage` or a `Turn`
+        return {key: item for key, item in vars(value).items() if item is not None}
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, Iterator | Collection):  # such as a set or a generator of passages
+        return list(value)
     return str(value)
 
 
