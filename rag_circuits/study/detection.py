@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['PROTOCOLS', 'score_detectors', 'labelled_answers']
 
-# %% ../../nbs/api/study/detection.ipynb #5c6a87d2
+# %% ../../nbs/api/study/detection.ipynb #9b6069b3
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -19,7 +19,6 @@ from ..core.example import Example
 from ..detection.risk import RISK_FEATURES, prompt_kind, setting_of
 from ..detection.risk_training import Labelled, sentence_labels
 from ..detection.validation import Detector, TooFewError, balanced_halves, cross_validate, transfer
-from ..models.grading import is_correct
 from ..models.prompts import Style
 from ..runs.map import progress, run_map
 from ..runs.store import Store, make_key
@@ -99,8 +98,10 @@ def _cached_features(
 
     return run_map(examples, work, store=Store("risk_features"), key=key, label="Reading")
 
-# %% ../../nbs/api/study/detection.ipynb #193b4bd1
+# %% ../../nbs/api/study/detection.ipynb #c8f76add
 def _label(example: Example, response: "Response") -> tuple[bool | None, list[bool] | None]:
+    from rag_circuits.models.grading import is_correct
+
     given, spans = example.metadata.get("correct"), example.metadata.get("spans")
     if spans is not None and example.answer is not None:
         return not spans if given is None else given, sentence_labels(response.prompt, example.answer, spans)
