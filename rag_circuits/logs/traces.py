@@ -114,7 +114,7 @@ def _kind_by_name(span: Span) -> str | None:
         return "reranker" if found else None
     return "retriever" if found or "retriev" in span.name.lower() else None
 
-# %% ../../nbs/api/logs/traces.ipynb #5035d3c7
+# %% ../../nbs/api/logs/traces.ipynb #a5207a40
 def _tree(spans: list[Span]) -> list[_Node]:
     "The nodes of a trace, each parent before its children. The first is the root."
     events: dict[tuple[str, ...], list[Span]] = {}
@@ -126,7 +126,7 @@ def _tree(spans: list[Span]) -> list[_Node]:
         if span.id not in nodes or span.output is not None:  # an export may list a span twice
             own = events.get((span.id,))
             nodes[span.id or object()] = _Node(_with_events(span, own) if own else span)
-    loose = []
+    loose: list[_Node] = []
     for node in nodes.values():
         parent = next((nodes[id] for id in node.span.parents if id in nodes), None)
         (parent.children if parent else loose).append(node)
