@@ -1,6 +1,8 @@
 """The judges, on invented answers."""
 
 import json
+import subprocess
+import sys
 
 import pytest
 from fake_chat import RuleChat
@@ -132,3 +134,8 @@ def test_a_judge_that_has_worked_stops_only_when_many_fail_at_once(empty_cache):
         assert judge(pairs("!")) == [None]
     with pytest.raises(ModelError, match="12 of 12 answers"):
         judge(pairs(*(f"!{n}" for n in range(12))))
+
+
+def test_grading_by_rules_loads_no_torch():
+    code = "import sys, rag_circuits.models.grading; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['removal_drops', 'Remover', 'verify_blame']
 
-# %% ../../nbs/api/diagnosis/verify.ipynb #3059690f
+# %% ../../nbs/api/diagnosis/verify.ipynb #61277fb5
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
@@ -17,7 +17,6 @@ from ..core.findings import Verification
 from ..core.prompt import Prompt, Region
 from .causes import listed
 from .evidence import overlapping
-from .repair import with_passages as with_passages
 from ..models.control import first_reader
 from ..models.forward import Tape, feed
 from ..models.loading import Model
