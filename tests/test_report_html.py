@@ -23,8 +23,7 @@ from rag_circuits.metrics.structure import SIX
 from rag_circuits.models.prompts import build_prompt
 from rag_circuits.report.style import CORRECT, WRONG
 from rag_circuits.tracing.method import Method
-from rag_circuits.viewer.card import card_html, sketch
-from rag_circuits.viewer.markup import STYLE
+from rag_circuits.viewer.card import STYLE, card_html, sketch
 from rag_circuits.viewer.page import write_report
 from rag_circuits.viewer.words import passage_words, words_at
 

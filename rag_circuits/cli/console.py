@@ -6,7 +6,7 @@
 __all__ = ['complain', 'quiet_libraries', 'progress_on_stdout', 'loading', 'load_quietly', 'require_writable', 'settings_of',
            'Spool']
 
-# %% ../../nbs/api/cli/console.ipynb #c85c4790
+# %% ../../nbs/api/cli/console.ipynb #d5bf20ea
 import logging
 import pickle
 import sys
@@ -18,7 +18,7 @@ from dataclasses import fields
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryFile
-from typing import IO, TYPE_CHECKING, TextIO
+from typing import IO, TYPE_CHECKING, Any, TextIO
 
 from ..core.errors import Failure, InputError
 from ..core.example import Example
@@ -90,8 +90,8 @@ def require_writable(folder: Path) -> None:
         cause = "it is a file, not a folder" if isinstance(error, FileExistsError) else error.strerror
         raise InputError(f"can't write to {folder}: {cause}") from error
 
-# %% ../../nbs/api/cli/console.ipynb #91a5f7c6
-def settings_of(args: Namespace, **changes: object) -> Settings:
+# %% ../../nbs/api/cli/console.ipynb #02ae0f03
+def settings_of(args: Namespace, **changes: Any) -> Settings:
     "The settings that the arguments ask for."
     given = {field.name: getattr(args, field.name) for field in fields(Settings) if field.name in args}
     return Settings(**given | changes)

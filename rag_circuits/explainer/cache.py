@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['answer_key', 'responses', 'closed_book_answers', 'CachedAnswer', 'cached_traces']
 
-# %% ../../nbs/api/explainer/cache.ipynb #8acf115b
+# %% ../../nbs/api/explainer/cache.ipynb #219cf40e
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
 from functools import cached_property
@@ -17,13 +17,14 @@ from ..core.example import Example
 from ..core.graph import Graph, make_edges, make_nodes
 from ..core.own_prompts import own_conversation
 from ..core.prompt import Control, Prompt
+from ..core.resources import Arrays
 from ..detection.features import closed_book, read_features
 from ..detection.risk import RISK_FEATURES, Features
 from ..models.forward import record_prompt
 from ..models.generation import Response, Tracing, respond
 from ..models.loading import Model
 from ..models.prompts import PROMPT_VERSION, Style
-from ..runs.store import Arrays, Store, make_key
+from ..runs.store import Store, make_key
 from ..tracing.method import TRACE_VERSION, Method
 from ..tracing.trace import Trace, finish_graph, trace
 from ..transcoders.sets import TranscoderSet

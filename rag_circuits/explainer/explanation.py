@@ -69,7 +69,7 @@ class AnswerSentence:
 def _sentence(passage: int, words: Sequence[Word]) -> PassageSentence:
     return PassageSentence(passage, "".join(w.text for w in words).strip(), sum(w.share for w in words))
 
-# %% ../../nbs/api/explainer/explanation.ipynb #648e878c
+# %% ../../nbs/api/explainer/explanation.ipynb #20d0715c
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class _Traced:
     example: Example  # what was asked
@@ -111,7 +111,9 @@ class _Traced:
     @cached_property
     def sentences(self) -> tuple[AnswerSentence, ...]:
         "The sentences of the response, each with its sources; empty under `by_sentence=False`."
-        prompt, rows, found = self.credit.prompt, self.sources.sentences if self.sources else [], []
+        if self.sources is None:
+            return ()
+        prompt, rows, found = self.credit.prompt, self.sources.sentences, []
         offers = [sentence for passage in self.passages for sentence in passage.sentences]
         group = token_groups([words for passage in self.words for words in passage], len(prompt))
         texts = sentence_texts(prompt, self.response)

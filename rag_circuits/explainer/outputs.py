@@ -218,7 +218,7 @@ def require_export(export: str | None, scan: str | None) -> None:
             raise InputError("a scan names the model in a JSON graph, so it needs --export json")
         require_scan(scan)
 
-# %% ../../nbs/api/explainer/outputs.ipynb #31dfab42
+# %% ../../nbs/api/explainer/outputs.ipynb #9db0333e
 def write_outputs(
     folder: Path,
     items: Iterable["Explanation | Failure"],
@@ -261,7 +261,8 @@ def write_outputs(
         (table := csv.writer(rows)).writerow(COLUMNS)
         write_report(folder / REPORT, written(), title=title, group_by=group_by)
         rows.flush()
-        for name, spooled in {LINES: lines, TABLE: rows.buffer}.items():
+        spools: dict[str, Any] = {LINES: lines, TABLE: rows.buffer}
+        for name, spooled in spools.items():
             spooled.seek(0)
             with atomic_write(folder / name) as draft, draft.open("wb") as file:
                 copyfileobj(spooled, file)

@@ -6,7 +6,7 @@
 __all__ = ['ACTIONS', 'actions_for', 'document', 'blamed_document', 'Action', 'Overview', 'group_of', 'require_field',
            'overview_html']
 
-# %% ../../nbs/api/viewer/overview.ipynb #659e60b4
+# %% ../../nbs/api/viewer/overview.ipynb #1283c3a9
 import json
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
@@ -20,7 +20,7 @@ from ..core.example import Example, Passage
 from ..core.findings import CAUSES, Diagnosis
 from ..core.own_prompts import sent_passages
 from ..logs.fields import follow
-from .markup import render
+from .card import render
 
 if TYPE_CHECKING:
     from rag_circuits.explainer.explanation import Explanation

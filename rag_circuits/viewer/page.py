@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['write_report']
 
-# %% ../../nbs/api/viewer/page.ipynb #453bfc0d
+# %% ../../nbs/api/viewer/page.ipynb #80c69b59
 import gzip
 import hashlib
 from base64 import b64encode
@@ -22,8 +22,7 @@ from ..core.errors import Failure
 from ..core.findings import CAUSES
 from ..core.resources import atomic_write
 from ..runs.executors import chunked
-from .card import card_html, key_html
-from .markup import STYLE, render, script, script_json, template
+from .card import STYLE, card_html, key_html, render, script, script_json, template
 from .overview import Overview, actions_for, blamed_document, group_of, overview_html
 
 if TYPE_CHECKING:

@@ -66,7 +66,7 @@ def words_at(prompt: Prompt) -> dict[int, str]:
     tokens = zip(_starts([*prompt.pieces]).tolist(), [0] * len(prompt), range(len(prompt)), strict=True)
     return {t: word.text.strip() for word in _words(prompt.text, tokens) for t in word.tokens}
 
-# %% ../../nbs/api/viewer/words.ipynb #4614506c
+# %% ../../nbs/api/viewer/words.ipynb #def0d547
 @lru_cache(1)  # it is asked for each passage in turn
 def _passage_positions(credit: Credit) -> list[list[int]]:
     found: list[list[int]] = [[] for _ in range(credit.prompt.n_passages)]
@@ -79,9 +79,7 @@ def passage_words(credit: Credit, number: int, passage: Passage) -> tuple[list[W
     "The words of a passage's title and of its text. Their shares add up to the passage's."
     positions = _passage_positions(credit)[number]
     pieces = [credit.prompt.pieces[t] for t in positions]
-    shares = (
-        sum(part[positions] for part in (credit.embedding, credit.bias, credit.error)) / credit.shares.scale
-    )
+    shares = credit.tokens[positions] / credit.shares.scale
     read, starts = "".join(pieces), _starts(pieces)
     if read and passage.text not in read:
         after = (
