@@ -1632,8 +1632,6 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                           'rag_circuits/models/forward.py'),
                                              'rag_circuits.models.forward.feed': ( 'api/models/forward.html#feed',
                                                                                    'rag_circuits/models/forward.py'),
-                                             'rag_circuits.models.forward.log_probs': ( 'api/models/forward.html#log_probs',
-                                                                                        'rag_circuits/models/forward.py'),
                                              'rag_circuits.models.forward.pattern_strips': ( 'api/models/forward.html#pattern_strips',
                                                                                              'rag_circuits/models/forward.py'),
                                              'rag_circuits.models.forward.record': ( 'api/models/forward.html#record',

@@ -4,6 +4,8 @@ import json
 import math
 import os
 import pickle
+import subprocess
+import sys
 import threading
 import time
 from dataclasses import replace
@@ -162,7 +164,7 @@ def test_the_key_is_sent_and_never_stored_or_shown(serve, empty_cache):
     with pytest.raises(ModelError, match=r"refused the API key \(HTTP 401: bad \[key\]") as error:
         ask(chat, requests(2))
     assert seen[0]["key"] == f"Bearer {KEY}" and good.text == "Leeds" and "too long" in bad.problem
-    stored = "".join(file.read_text() for file in empty_cache.rglob("*.json"))
+    stored = str([file.read_bytes() for file in empty_cache.rglob("*") if file.is_file()])
     shown = [bad, echoed, chat, chat.identity, error.getrepr(funcargs=True), error.value.__context__]
     assert "Leeds" in stored and KEY not in f"{stored}{[str(thing) for thing in shown]}"
 
@@ -316,7 +318,8 @@ def test_a_judge_that_fails_leaves_the_answer_unlabelled(serve):
     verdicts = {"a": "<think>No.</think>Yes.", "b": "No", "c": "Hard to say"}
     chat, _ = serve(lambda body, _: said(verdicts[json.loads(body["messages"][1]["content"])["candidate"]]))
     pairs = [(text, Example("q", "Where?", gold="Leeds")) for text in "abc"] + [("a", Example("r", "Why?"))]
-    assert Judge(chat)(pairs) == [True, False, None, None]
+    with pytest.warns(UserWarning, match="Hard to say"):
+        assert Judge(chat)(pairs) == [True, False, None, None]
 
 
 def test_a_real_server_says_what_the_local_model_does(tiny_chat_folder, tiny_chat):
@@ -336,3 +339,10 @@ def test_a_real_server_says_what_the_local_model_does(tiny_chat_folder, tiny_cha
         real.kill_server()
     assert [reply.text for reply in remote] == [reply.text for reply in ask(LocalChat(tiny_chat), asked)]
     assert all(reply.text and reply.cut_off for reply in remote) and ask(chat, asked) == remote
+
+
+def test_an_endpoint_and_the_hub_need_no_torch():
+    code = (
+        "import sys, rag_circuits.models.endpoint, rag_circuits.models.hub; sys.exit('torch' in sys.modules)"
+    )
+    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

@@ -6,22 +6,23 @@
 __all__ = ['Messages', 'Request', 'Reply', 'Chat', 'without_thinking', 'ask', 'LocalChat', 'Query', 'Answer', 'read_answer',
            'answer', 'brief']
 
-# %% ../../nbs/api/models/chat.ipynb #c7686ec8
+# %% ../../nbs/api/models/chat.ipynb #a4c0562e
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from ..core.errors import InputError
 from ..core.example import Passage
-from .generation import Job, PrefixCache, decode, end_tokens, token_texts
-from .loading import Model
 from .prompts import MARKER, conversation_ids
 from ..runs.store import Store, make_key
+
+if TYPE_CHECKING:  # only a local model needs torch, so it is imported where it is used
+    from torch import Generator, Tensor
+
+    from rag_circuits.models.loading import Model
 
 # %% ../../nbs/api/models/chat.ipynb #9743a311
 Messages = tuple[tuple[str, str], ...]  # each one's role and text, starting with a system message
@@ -90,17 +91,19 @@ def ask(chat: Chat, requests: Sequence[Request]) -> list[Reply]:
             store.put(waiting[number], asdict(reply))
     return [replies[key] for key in keys]
 
-# %% ../../nbs/api/models/chat.ipynb #1ce990bf
-def _pick(logits: Tensor, temperature: float, random: torch.Generator) -> int:
+# %% ../../nbs/api/models/chat.ipynb #2ca1da36
+def _pick(logits: "Tensor", temperature: float, random: "Generator") -> int:
     if not temperature:
         return int(logits.argmax())
-    return int(torch.multinomial((logits / temperature).softmax(-1).cpu(), 1, generator=random))
+    return int((logits / temperature).softmax(-1).cpu().multinomial(1, generator=random))
 
-# %% ../../nbs/api/models/chat.ipynb #073ee053
+# %% ../../nbs/api/models/chat.ipynb #11effb26
 class _ReplyRules:
     "Picks the tokens of one reply."
 
-    def __init__(self, model: Model, request: Request, ends: set[int]) -> None:
+    def __init__(self, model: "Model", request: Request, ends: set[int]) -> None:
+        import torch
+
         self.tokenizer, self.request, self.ends = model.tokenizer, request, ends
         self.marker = self._encode(f"\n{request.marker}") if request.marker else []
         self.most = len(self.marker) + request.tokens * (2 if self.marker else 1)
@@ -114,7 +117,7 @@ class _ReplyRules:
     def _encode(self, text: str) -> list[int]:
         return list(self.tokenizer.encode(text, add_special_tokens=False))
 
-    def choose(self, logits: Tensor) -> list[int]:
+    def choose(self, logits: "Tensor") -> list[int]:
         "Take the next token. Returns the tokens to run next, or none at the end."
         request, log_probs, before = self.request, logits.log_softmax(-1), len(self.ids)
         if not self.ids:
@@ -136,23 +139,27 @@ class _ReplyRules:
         return self.ids[before:]
 
     def reply(self) -> Reply:
+        from rag_circuits.models.generation import token_texts
+
         pieces = token_texts(self.tokenizer, self.ids)
         if pieces:
             pieces[-1] = self.stop.split(pieces[-1])[0]
         tokens = list(zip(pieces, self.log_probs, strict=True))
         return Reply(without_thinking("".join(pieces)), tokens, self.choices, self.cut_off)
 
-# %% ../../nbs/api/models/chat.ipynb #f17a6123
+# %% ../../nbs/api/models/chat.ipynb #8d76d8ca
 _BATCH_BYTES, _KEPT_BYTES = 2.5e9, 1.6e9  # for the keys and values of running and of finished sequences
 
 
 class LocalChat:
     "Answers requests with a loaded model."
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: "Model") -> None:
+        from rag_circuits.models.generation import PrefixCache
+
         self.model, self._cache = model, PrefixCache(_KEPT_BYTES)
 
-    def __reduce__(self) -> tuple[type, tuple[Model]]:
+    def __reduce__(self) -> tuple[type, tuple["Model"]]:
         return LocalChat, (self.model,)
 
     @property
@@ -162,6 +169,8 @@ class LocalChat:
 
     def complete(self, requests: Sequence[Request]) -> Iterator[tuple[int, Reply]]:
         "Yield each request's index and reply, as it finishes."
+        from rag_circuits.models.generation import Job, decode, end_tokens
+
         ends, jobs = end_tokens(self.model), {}
         rules = [_ReplyRules(self.model, request, ends) for request in requests]
         for n, request in enumerate(requests):

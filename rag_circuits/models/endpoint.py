@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Endpoint']
 
-# %% ../../nbs/api/models/endpoint.ipynb #e7e1974a
+# %% ../../nbs/api/models/endpoint.ipynb #41671395
 import math
 import os
 import re
@@ -13,14 +13,14 @@ import threading
 import warnings
 from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any
 from urllib.parse import urlsplit
 
 from ..core.errors import InputError, ModelError
 from .chat import Reply, Request, without_thinking
 
-# %% ../../nbs/api/models/endpoint.ipynb #40a1e00d
+# %% ../../nbs/api/models/endpoint.ipynb #88769f67
 def _address(url: str) -> tuple[str, str, int, str] | None:
     "An HTTP address's scheme, host, port and path, or None if the text is not one."
     try:
@@ -35,7 +35,7 @@ def _address(url: str) -> tuple[str, str, int, str] | None:
 def _is_openai(url: str) -> bool:
     "Whether the OPENAI_ environment variables are meant for this address."
     trusted = ("https://api.openai.com/v1", os.environ.get("OPENAI_BASE_URL", ""))
-    return _address(url) in filter(None, map(_address, trusted))
+    return _address(url) in {_address(address) for address in trusted} - {None}
 
 # %% ../../nbs/api/models/endpoint.ipynb #d0238b88
 _PLAIN_HEADERS = {"host", "accept", "accept-encoding", "content-type", "content-length", "user-agent"}
@@ -165,7 +165,7 @@ def _send(client: Any, model: str, request: Request, options: dict[str, Any]) ->
         return _Rejection(code if isinstance(code, int) else 400, "; ".join(_error_text(body)))
     return _read_reply(completion, request)
 
-# %% ../../nbs/api/models/endpoint.ipynb #d345c5ce
+# %% ../../nbs/api/models/endpoint.ipynb #4eee0ac3
 @dataclass(frozen=True, repr=False)
 class _Connection:
     "An open client for an endpoint. No text that it returns or raises holds the key."
@@ -177,17 +177,15 @@ class _Connection:
 
     def ask(self, request: Request) -> Reply:
         "The reply to one request. Raises `ModelError` if no other request could succeed either."
-        for _ in range(3):
-            found = self._negotiate(request)
-            if isinstance(found, _Rejection):
-                return self._rejected(found)
-            if len(self.key) > 11 and self.key in found.text:  # a shorter key may be an ordinary word
-                return Reply(problem=self._without_key(f"the reply quotes the API key: {found.text}"))
-            if not found.problem:
-                return found
-            if found.cut_off:
-                break
-        return Reply(cut_off=found.cut_off, problem=self._without_key(found.problem))
+        found = self._negotiate(request)
+        for _ in range(2):
+            if isinstance(found, Reply) and found.problem and not found.cut_off:  # an empty reply
+                found = self._negotiate(request)
+        if isinstance(found, _Rejection):
+            return self._rejected(found)
+        if len(self.key) > 11 and self.key in found.text:  # a shorter key may be an ordinary word
+            return Reply(problem=self._without_key(f"the reply quotes the API key: {found.text}"))
+        return replace(found, problem=found.problem and self._without_key(found.problem))
 
     def _negotiate(self, request: Request) -> Reply | _Rejection:
         "Send a request, leaving out one more option each time that the server rejects one."

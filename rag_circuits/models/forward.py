@@ -4,8 +4,7 @@
 
 # %% auto #0
 __all__ = ['Keep', 'KEEP_ALL_BELOW', 'by_key_head', 'strip_rows', 'pattern_strips', 'attend', 'LayerState', 'tape_bytes',
-           'what_to_keep', 'require_window', 'KeyValueCache', 'Tape', 'feed', 'step', 'record', 'record_prompt',
-           'log_probs']
+           'what_to_keep', 'require_window', 'KeyValueCache', 'Tape', 'feed', 'step', 'record', 'record_prompt']
 
 # %% ../../nbs/api/models/forward.ipynb #1bd46a94
 from collections.abc import Callable, Iterator, Sequence
@@ -294,7 +293,7 @@ def _advance(tapes: Sequence[Tape], chunks: Sequence[Sequence[int]], record: boo
         tapes[0].states.append(states)
     return x
 
-# %% ../../nbs/api/models/forward.ipynb #161cd639
+# %% ../../nbs/api/models/forward.ipynb #c5d60f30
 def feed(tape: Tape, ids: Sequence[int]) -> Tensor:
     "Run more tokens of one sequence, recording what the tape keeps. Returns their final residual stream."
     return _advance([tape], [ids], record=tape.keep != "cache")
@@ -324,11 +323,3 @@ def record_prompt(network: Network, prompt: Prompt, tape: Tape | None = None, *,
     tape.record_from(start)
     feed(tape, prompt.ids[start:])
     return tape
-
-
-# MOVING
-def log_probs(network: Network, ids: Sequence[int], positions: Sequence[int]) -> Tensor:
-    "The log-probability of the token at each of `positions`, given the tokens before it."
-    at = torch.tensor(positions)
-    logits = network.logits(feed(Tape(network, len(ids)), ids)[at - 1])
-    return logits.log_softmax(-1)[range(len(at)), torch.tensor(ids)[at]]

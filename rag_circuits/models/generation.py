@@ -382,6 +382,3 @@ def respond(
             model, [*prompts.values()], rules, for_tracing=for_tracing, one_line=built_in, after=after
         ):
             yield numbers[i], response
-
-# %% ../../nbs/api/models/generation.ipynb #b63362a0
-_batch_bytes = batch_bytes  # MOVING

@@ -129,7 +129,7 @@ def _bridge(hf: Any, name: str) -> Any:
     except Exception as error:
         raise ModelError(f"TransformerLens can't wrap it ({first_line(error)})") from error
 
-# %% ../../nbs/api/models/loading.ipynb #8ede7a49
+# %% ../../nbs/api/models/loading.ipynb #9f360d7a
 def choose_device(name: str | torch.device | None) -> torch.device:
     "The named device, checked to work. With no name, CUDA if there is one and otherwise the CPU."
     try:
@@ -153,9 +153,8 @@ def _pretrained(name: str, revision: str | None, device: torch.device, dtype: to
             fastest_dtype(device) if config.get_text_config().model_type in TESTED else torch.float32
         )
         capped = getattr(config, "attn_logit_softcapping", None)  # fused attention would ignore the cap
-        options = {"dtype": dtype, "device_map": device} | (
-            {"attn_implementation": "eager"} if capped else {}
-        )
+        options: dict[str, Any] = {"dtype": dtype, "device_map": device}
+        options |= {"attn_implementation": "eager"} if capped else {}
         load: Callable[[str], Any] = partial(
             AutoModelForCausalLM.from_pretrained, revision=revision, output_loading_info=True, **options
         )
@@ -262,9 +261,3 @@ def _load_again(name: str, revision: str, dtype: str, device: str) -> Model:
             f"a worker loaded different weights for {name}; save the model to a folder that all workers read"
         )
     return model
-
-# %% ../../nbs/api/models/loading.ipynb #6d50b179
-# MOVING
-from .hub import describe_model, download_bytes, fetch_model, unavailable  # noqa: F401
-
-_DTYPES, _device = DTYPES, choose_device
