@@ -94,7 +94,7 @@ def _dot(a: Tensor, b: Tensor) -> Tensor:
 def _fill(matrix: Tensor, start: int, strip: FlowStrip) -> None:
     matrix[strip.targets.start - start : strip.targets.stop - start, strip.sources] = strip.values
 
-# %% ../../nbs/api/tracing/backward.ipynb #9b738005
+# %% ../../nbs/api/tracing/backward.ipynb #eb2e18c6
 @torch.no_grad()
 def backward(
     tape: Tape,
@@ -124,7 +124,9 @@ def backward(
             gradient += bypass
         gradient += through_units
         moved = gradient.new_zeros(length, len(tape.ids)) if flow else None
-        readers = watch_flow if moved is None else [*watch_flow, partial(_fill, moved, start)]
+        readers = list(watch_flow)
+        if moved is not None:
+            readers.append(partial(_fill, moved, start))
         through_attention, attention_bias = _attention_back(tape, layer, state, gradient, readers, skip)
         skip = 0  # below the last layer, every position has a gradient
         for watcher in watch:

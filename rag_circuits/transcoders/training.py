@@ -167,7 +167,7 @@ def _resume(
         raise InputError(f"{out / _CHECKPOINT} is damaged; delete it to start again") from error
     return learners, int(about["done"])
 
-# %% ../../nbs/api/transcoders/training.ipynb #d0cbc419
+# %% ../../nbs/api/transcoders/training.ipynb #2aa959cb
 _BUFFER_TOKENS, _BUFFER_NUMBERS = 32_768, 1_200_000_000  # the buffer stays within both
 _SAMPLE = 8192  # tokens that set the starting weights
 
@@ -175,9 +175,6 @@ _SAMPLE = 8192  # tokens that set the starting weights
 def buffer_tokens(layers: int, width: int) -> int:
     "How many tokens' activations training holds at one time, for a model of this shape."
     return min(_BUFFER_TOKENS, _BUFFER_NUMBERS // (2 * layers * width))
-
-
-_buffer_tokens = buffer_tokens
 
 
 def _train(
