@@ -18,8 +18,7 @@ from rag_circuits.report.routing import control_table
 from rag_circuits.report.structure import mean_auroc
 from rag_circuits.stats.bootstrap import Estimate, average, mean
 from rag_circuits.stats.calibration import calibration_error
-from rag_circuits.stats.contrast import auroc_difference
-from rag_circuits.stats.verdict import verdict
+from rag_circuits.stats.contrast import auroc_difference, verdict
 from rag_circuits.study.extras import resolve, with_metrics
 from rag_circuits.study.first_paper import first_paper_claims
 from rag_circuits.study.results import save_results

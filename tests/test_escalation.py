@@ -10,11 +10,16 @@ from sklearn.ensemble import GradientBoostingClassifier
 
 import rag_circuits as rc
 from rag_circuits.core.errors import InputError
-from rag_circuits.escalation import evaluation
+from rag_circuits.escalation import routers as routing
 from rag_circuits.escalation import routers as trees
-from rag_circuits.escalation.evaluation import out_of_fold, routing_scores
 from rag_circuits.escalation.pipeline import choose_routes
-from rag_circuits.escalation.routers import FEATURES, LearnedRouter, question_features
+from rag_circuits.escalation.routers import (
+    FEATURES,
+    LearnedRouter,
+    out_of_fold,
+    question_features,
+    routing_scores,
+)
 from rag_circuits.retrieval import search as dense
 from rag_circuits.study.measure import question_columns
 
@@ -60,7 +65,7 @@ def test_no_router_sees_the_group_or_the_outcome_that_it_is_scored_on(monkeypatc
             scored.extend(test.index)
             return np.zeros(len(test))
 
-    monkeypatch.setattr(evaluation, "LearnedRouter", Spy)
+    monkeypatch.setattr(routing, "LearnedRouter", Spy)
     out_of_fold(rows, ["x"])
     assert sorted(scored) == list(rows.index)
     assert not set(FEATURES) & {*question_columns(rc.Example("a", "Why?")), "f1", "correct", "recall", "gain"}

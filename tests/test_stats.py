@@ -7,8 +7,7 @@ from rag_circuits.core.errors import InputError
 from rag_circuits.stats import bootstrap as resampling
 from rag_circuits.stats.bootstrap import Estimate, bootstrap, mean, paired_difference, proportion, spearman
 from rag_circuits.stats.calibration import calibration_error, correction_gain, reliability
-from rag_circuits.stats.contrast import _basis, _rank_gap, auroc, auroc_difference, contrast
-from rag_circuits.stats.verdict import holm
+from rag_circuits.stats.contrast import _basis, _rank_gap, auroc, auroc_difference, contrast, holm
 
 GROUPS = np.arange(40).repeat(4)
 LABELS = np.arange(160) < 60

@@ -19,7 +19,7 @@ from rag_circuits.models.grading import Judge
 from rag_circuits.models.prompts import Style, build_prompt
 from rag_circuits.report.agreement import metric_agreement, run_agreement, share_agreement
 from rag_circuits.stats.bootstrap import Estimate
-from rag_circuits.stats.verdict import auroc_verdict
+from rag_circuits.stats.contrast import auroc_verdict
 from rag_circuits.study.blame import blame_table, measure_blame
 from rag_circuits.study.measure import Asker, measure
 from rag_circuits.study.results import describe_source, load_results, save_results

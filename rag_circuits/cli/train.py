@@ -77,7 +77,7 @@ def _known_label(example: Example) -> bool:
         return is_correct(example.answer or "", example.golds, example.question)
     return not spans if correct is None else bool(correct)
 
-# %% ../../nbs/api/cli/train.ipynb #b92d90df
+# %% ../../nbs/api/cli/train.ipynb #1dbab302
 def _show(rows: pd.DataFrame) -> None:
     for level, own in rows.groupby(rows["sentence"].gt(0).map({False: "answer", True: "sentence"})):
         table = score_table(own, ["detector", *BASELINES], against="detector")
@@ -99,7 +99,7 @@ def fit(args: Namespace) -> int:
         raise InputError(f"can't write {out}: it is the log itself; choose another --out")
     require_writable(out.parent)
     model = load_quietly(args)
-    from rag_circuits.study.detection import labelled_answers
+    from rag_circuits.explainer.cache import labelled_answers
 
     with progress_on_stdout():
         answers, left_out = labelled_answers(model, examples, Style(prompt=args.prompt))

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Claim', 'claims_table', 'show_claims']
 
-# %% ../../nbs/api/report/claims.ipynb #227b1e3d
+# %% ../../nbs/api/report/claims.ipynb #6ec19149
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -13,7 +13,7 @@ import pandas as pd
 
 from .notebook import say, show_table
 from ..stats.bootstrap import Estimate
-from ..stats.verdict import AUROC_EFFECT, holm, verdict
+from ..stats.contrast import AUROC_EFFECT, holm, verdict
 
 # %% ../../nbs/api/report/claims.ipynb #9f184da1
 @dataclass(frozen=True, kw_only=True)

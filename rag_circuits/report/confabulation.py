@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Arm', 'SPIKE', 'CONTRASTS', 'phc_table', 'arm_contrast', 'scores_of', 'lead', 'policy_table']
 
-# %% ../../nbs/api/report/confabulation.ipynb #e938b782
+# %% ../../nbs/api/report/confabulation.ipynb #b535bbd6
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,7 +14,7 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from ..confabulation.phc import phc
-from ..escalation.evaluation import macro_mean, routing_scores
+from ..escalation.routers import macro_mean, routing_scores
 from ..stats.bootstrap import Estimate, proportion
 from ..stats.contrast import auroc, combination
 

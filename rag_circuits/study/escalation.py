@@ -6,7 +6,7 @@
 __all__ = ['GRID', 'LEARNED', 'ROUTERS', 'pooled_retriever', 'whole_questions', 'retrieved', 'recall_rows', 'tuning_rows',
            'route_rows', 'iteration_rows', 'router_decisions', 'decided']
 
-# %% ../../nbs/api/study/escalation.ipynb #daca5a0b
+# %% ../../nbs/api/study/escalation.ipynb #a980bbe1
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from copy import copy
 from dataclasses import asdict, replace
@@ -19,9 +19,8 @@ from ..confabulation.confidence import SIGNALS, Signal
 from ..core.errors import InputError
 from ..core.example import Example
 from ..data.questions import load_dataset, take_split
-from ..escalation.evaluation import out_of_fold
 from ..escalation.pipeline import cascade_queries, query_of
-from ..escalation.routers import FEATURES, GROUPS, routing_features
+from ..escalation.routers import FEATURES, GROUPS, out_of_fold, routing_features
 from ..models.chat import Answer, Query, answer
 from ..retrieval.corpus import Corpus, Retriever, recall
 from ..retrieval.graph import GraphRetriever, IterativeRetriever, Weights

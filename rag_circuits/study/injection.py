@@ -6,7 +6,7 @@
 __all__ = ['GRAPH_FEATURES', 'sweep_rows', 'known_share', 'Case', 'sweep_cases', 'prompt_of', 'joint_rows', 'router_gain',
            'joint_claims']
 
-# %% ../../nbs/api/study/injection.ipynb #33b1d8dc
+# %% ../../nbs/api/study/injection.ipynb #70085de2
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -19,8 +19,7 @@ from ..core.errors import Failure, InputError
 from ..core.example import Example, OwnPrompt, Passage
 from ..core.prompt import Control, Prompt
 from ..detection.features import credit_features
-from ..escalation.evaluation import macro_mean, out_of_fold
-from ..escalation.routers import FEATURES
+from ..escalation.routers import FEATURES, macro_mean, out_of_fold
 from ..metrics.structure import graph_metrics
 from ..models.chat import Answer, Query, Reply, answer, ask, brief, read_answer
 from ..models.generation import Response, generate
