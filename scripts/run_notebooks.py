@@ -2,6 +2,7 @@
 
 They share one kernel, since importing the model libraries is most of a notebook's time. It is emptied
 before each, which frees the last one's model; nbdev-test would keep them all in memory.
+Without --store the outputs are thrown away, so the pages share one small model, loaded once.
 """
 
 import argparse
@@ -18,20 +19,39 @@ from nbclient.exceptions import CellExecutionError
 from rag_circuits.study.runner import RESET
 
 SLOWEST = 15
+SHARE_A_MODEL = """
+import rag_circuits.models.loading as loading
+
+def share(load, small="HuggingFaceTB/SmolLM2-135M-Instruct", default=loading.DEFAULT_MODEL):
+    model = load(small, dtype="float32")
+
+    def load_model(source=default, **options):
+        usual = all(value in (None, "float32") for value in options.values())
+        return model if source in (small, default) and usual else load(source, **options)
+
+    return load_model
+
+loading.load_model = share(loading.load_model)
+"""
+
+
+def execute(notebook: nbformat.NotebookNode, kernel: KernelManager) -> None:
+    client = NotebookClient(notebook, km=kernel, timeout=1800, record_timing=False, coalesce_streams=True)
+    try:
+        client.execute()
+    finally:
+        if client.kc is not None:
+            client.kc.stop_channels()
 
 
 def run(path: Path, kernel: KernelManager, store: bool) -> bool:
     notebook = nbformat.read(path, as_version=4)
     notebook.cells.insert(0, nbformat.v4.new_code_cell(RESET))
-    client = NotebookClient(notebook, km=kernel, timeout=1800, record_timing=False, coalesce_streams=True)
     try:
-        client.execute()
+        execute(notebook, kernel)
     except CellExecutionError as error:
         print(error, file=sys.stderr)
         return False
-    finally:
-        if client.kc is not None:
-            client.kc.stop_channels()
     if store:
         del notebook.cells[0]
         for cell in notebook.cells:
@@ -54,6 +74,8 @@ def main() -> int:
     kernel.kernel_spec.argv[:] = [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
     kernel.start_kernel(extra_arguments=["--IPKernelApp.log_level=CRITICAL"])
     try:
+        if not args.store:
+            execute(nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(SHARE_A_MODEL)]), kernel)
         for path in paths:
             print(path, flush=True)
             start = time.monotonic()

@@ -1,11 +1,19 @@
 """Fixtures for every test: a cache to throw away, and a tiny chat model."""
 
+import gc
 import signal
 
 import pytest
 
 # A shell's background job inherits an ignored SIGINT, and some tests press Ctrl-C.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_collection_finish():
+    "Keep the garbage collector from searching the imported libraries' objects again and again."
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 @pytest.fixture(scope="session", autouse=True)
