@@ -235,7 +235,8 @@ def test_the_other_hard_cases():
     *before, broken, after = read_log(CASES / "one_bad_quote.csv")
     assert [e.answer for e in [*before, after]] == [f"A{n}" for n in range(100) if n != 98]
     assert "line 100: a quotation mark is out of place" in broken.error
-    swallowed = [e.passages[0].text for e in read_log(CASES / "quote_swallows.tsv")]
+    with pytest.warns(UserWarning, match="Lines 2 to 4"):
+        swallowed = [e.passages[0].text for e in read_log(CASES / "quote_swallows.tsv")]
     assert swallowed == ['"To be, or not to be', "In 1600.", 'The screen is 15"']
 
 

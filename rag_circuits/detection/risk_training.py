@@ -6,7 +6,7 @@
 __all__ = ['Views', 'DETECTORS', 'BASELINES', 'LADDER', 'with_label', 'Labelled', 'sentence_labels', 'label_of', 'fit_risk',
            'held_out_scores', 'score_table']
 
-# %% ../../nbs/api/detection/risk_training.ipynb #15740573
+# %% ../../nbs/api/detection/risk_training.ipynb #2131df89
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -33,8 +33,8 @@ from rag_circuits.detection.risk import (
     sentence_summary,
 )
 from .validation import FEWEST, Scorer, TooFewError, cross_validate
-from ..logs.fields import follow
-from ..logs.files import maybe_spelled_out
+from ..logs.columns import follow
+from ..logs.values import maybe_spelled_out
 from ..models.grading import is_correct
 from ..stats.calibration import calibration_error
 from ..stats.contrast import auroc, auroc_difference

@@ -6,7 +6,7 @@
 __all__ = ['Block', 'first_of', 'content_blocks', 'Message', 'message_fields', 'read_messages', 'as_messages', 'attachment_notes',
            'request_messages', 'response_message']
 
-# %% ../../nbs/api/logs/messages.ipynb #84684ecd
+# %% ../../nbs/api/logs/messages.ipynb #c4e02771
 import json
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 from ..core.errors import InputError
-from .files import maybe_spelled_out
+from .values import maybe_spelled_out
 
 # %% ../../nbs/api/logs/messages.ipynb #b7930996
 class Block(NamedTuple):
@@ -68,7 +68,7 @@ def _typed(block: Mapping[str, Any]) -> tuple[str, Any]:
         return known[0], block[known[0]]
     return ("text", block) if "content" in keys else (str(next(iter(keys), "text")), block)
 
-# %% ../../nbs/api/logs/messages.ipynb #2192ec8f
+# %% ../../nbs/api/logs/messages.ipynb #ae8f64bf
 def _result(body: Any) -> Iterator[Block]:
     "A tool's result. Data that is not content blocks is written as JSON, as the model would have read it."
     keys = ("content", "output", "response", "result")
@@ -89,8 +89,8 @@ def _is_block(value: Any) -> bool:
 
 
 def _document(body: Any) -> Block:
-    source = body.get("source") if isinstance(body, Mapping) else None
-    data = source.get("data") if first_of(source, "type") == "text" else None
+    source = first_of(body, "source")
+    data = first_of(source, "data") if first_of(source, "type") == "text" else None
     content = data or first_of(source, "text", "content") or first_of(body, "text", "content", "page_content")
     if content is None:
         return Block("attachment", "binary document")
@@ -148,7 +148,7 @@ class Message:
         "Its text blocks alone, without an opening `<think>` section."
         return re.sub(r"(?s)\A\s*<(think|thinking)>.*?</\1>\s*", "", "".join(self.texts("text")))
 
-# %% ../../nbs/api/logs/messages.ipynb #802c93d8
+# %% ../../nbs/api/logs/messages.ipynb #22d247f0
 _ROLES = {
     **dict.fromkeys(["system", "developer"], "system"),
     **dict.fromkeys(["user", "human"], "user"),
@@ -187,9 +187,8 @@ def _message(value: Any, what: str) -> Message:
     if role == "tool" and not (isinstance(content, list) and all(map(_is_block, content))):
         content = {"type": "tool_result", "content": content}
     blocks = [Block("hidden")] if fields.get("phase") == "commentary" else list(content_blocks(content))
-    calls = first_of(fields, "tool_calls", "function_call") or first_of(
-        fields.get("additional_kwargs"), "tool_calls"
-    )
+    extra = fields.get("additional_kwargs")
+    calls = first_of(fields, "tool_calls", "function_call") or first_of(extra, "tool_calls")
     if calls and all(block.kind != "call" for block in blocks):
         blocks.append(Block("call", _json(calls)))
     if isinstance(content, list | dict) and blocks:  # Anthropic, Gemini and Bedrock send results as the user
@@ -198,7 +197,7 @@ def _message(value: Any, what: str) -> Message:
             role = "tool"
     return Message(role, tuple(blocks))
 
-# %% ../../nbs/api/logs/messages.ipynb #dcc85ced
+# %% ../../nbs/api/logs/messages.ipynb #caf3aa85
 def read_messages(values: Any, what: str = "message") -> list[Message]:
     "The messages of a list. An item that holds only reasoning is left out."
     if not isinstance(values, list | tuple):
@@ -215,9 +214,8 @@ def as_messages(values: Any, what: str = "message") -> tuple[tuple[str, str], ..
 def attachment_notes(messages: Iterable[Message]) -> tuple[str, ...]:
     "A note for the report if the messages hold content that is not text; otherwise nothing."
     types = ", ".join(dict.fromkeys(name[:40] for m in messages for name in m.texts("attachment")))
-    return (
-        (f"The prompt also held content that is not text ({types}), which is not traced.",) if types else ()
-    )
+    note = f"The prompt also held content that is not text ({types}), which is not traced."
+    return (note,) if types else ()
 
 # %% ../../nbs/api/logs/messages.ipynb #998cdca1
 def request_messages(request: Any) -> list[Message]:

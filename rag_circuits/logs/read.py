@@ -5,10 +5,10 @@
 # %% auto #0
 __all__ = ['Template', 'read_log', 'as_template', 'with_template']
 
-# %% ../../nbs/api/logs/read.ipynb #1b506fe8
+# %% ../../nbs/api/logs/read.ipynb #7d54a347
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import chain, islice
+from itertools import chain
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -16,21 +16,15 @@ from typing import Any
 from ..core.errors import Failure, InputError
 from ..core.example import Example, OwnPrompt
 from ..core.own_prompts import require_placeholders
-from .fields import as_example, field_of, optional_text, parse_columns, rename
-from rag_circuits.logs.files import (
-    Record,
-    make_record,
-    maybe_spelled_out,
-    read_records,
-    read_text,
-    record_of,
-    spelled_out,
-)
+from .columns import field_of, parse_columns, rename
+from .fields import as_example, optional_text
+from .files import Record, make_record, read_records, read_text, record_of
 from .messages import as_messages
 from .spans import SPAN_COLUMNS, is_span
 from .traces import INCOMPLETE, trace_records
+from .values import maybe_spelled_out, spelled_out
 
-# %% ../../nbs/api/logs/read.ipynb #703399e8
+# %% ../../nbs/api/logs/read.ipynb #e21047fd
 def _transposed(fields: dict[str, Any]) -> list[dict[str, Any]]:
     columns = {name: dict(enumerate(c)) if isinstance(c, list) else c for name, c in fields.items()}
     first = next(iter(columns.values()))
@@ -58,14 +52,11 @@ def _lists_in(fields: dict[str, Any], columns: Mapping[str, str]) -> Iterator[An
 
 def _out_of_envelope(value: Any) -> Any:
     "Haystack 2 saves an object as its `type` and its `init_parameters`."
-    wrapped = isinstance(value, dict) and isinstance(value.get("init_parameters"), dict)
-    return (
-        {**value["init_parameters"], **{k: v for k, v in value.items() if k != "init_parameters"}}
-        if wrapped
-        else value
-    )
+    if isinstance(value, dict) and isinstance(value.get("init_parameters"), dict):
+        return value["init_parameters"] | {k: v for k, v in value.items() if k != "init_parameters"}
+    return value
 
-# %% ../../nbs/api/logs/read.ipynb #b71e19f2
+# %% ../../nbs/api/logs/read.ipynb #1fc0ef91
 def _inner(fields: dict[str, Any], columns: Mapping[str, str]) -> list[Any]:
     "The records inside an object; none if it is a record itself."
     if is_span(fields):
@@ -74,22 +65,16 @@ def _inner(fields: dict[str, Any], columns: Mapping[str, str]) -> list[Any]:
     if "question" in read_as and (len(fields) == 1 or "passages" not in read_as) and not columns:
         return list(_lists_in(fields, columns)) if isinstance(read_as["question"], list) else []
     if "question" in read_as:
-        by_column = isinstance(read_as["question"], list | dict) and not {".", "["} & {
-            *columns.get("question", "")
-        }
-        return _transposed(fields) if by_column else []
+        nested = {".", "["} & {*columns.get("question", "")}
+        return _transposed(fields) if isinstance(read_as["question"], list | dict) and not nested else []
     if "passages" in read_as:
         return []
     if isinstance(names := fields.get("columns"), list) and isinstance(rows := fields.get("data"), list):
         return [dict(zip(map(str, names), r, strict=False)) if isinstance(r, list) else r for r in rows]
-    if all(
-        _is_record(value, columns) and "question" in [field_of(n, columns) for n in value]
-        for value in fields.values()
-    ):
-        keys = [name for value in fields.values() for name in value if field_of(name, columns) == "id"]
-        return [
-            value if keys else {"id": key, **value} for key, value in fields.items()
-        ]  # filed by their ids
+    held = [{field_of(name, columns) for name in v} if isinstance(v, dict) else () for v in fields.values()]
+    if all("question" in names for names in held):  # records filed by their ids
+        has_ids = any("id" in names for names in held)
+        return [value if has_ids else {"id": key, **value} for key, value in fields.items()]
     return list(_lists_in(fields, columns))
 
 
@@ -103,7 +88,7 @@ def _unwrapped(records: Iterable[Record], columns: Mapping[str, str]) -> Iterato
             for n, row in enumerate(inner, 1):
                 yield replace(make_record(n, f"{where}, record {n}", row), origin=record.origin)
 
-# %% ../../nbs/api/logs/read.ipynb #fb732c62
+# %% ../../nbs/api/logs/read.ipynb #d70f53e5
 def _unique(id: str, uses: dict[str, int]) -> str:
     unique = id
     while unique in uses:
@@ -113,9 +98,7 @@ def _unique(id: str, uses: dict[str, int]) -> str:
     return unique
 
 
-def _examples(
-    records: Iterable[Record], columns: Mapping[str, str], traces: bool
-) -> Iterator[Example | Failure]:
+def _examples(records: Iterable[Record], columns: Mapping[str, str]) -> Iterator[Example | Failure]:
     uses: dict[str, int] = {}
     for place, record in enumerate(records, 1):
         logged = str(record.fields.get("id") or "")
@@ -124,20 +107,17 @@ def _examples(
                 raise InputError(record.problem)
             fields = rename(record.fields, columns, cells=record.cells)
             logged = optional_text(fields.get("id"), "the id") or ""
-            example = as_example({"prompt_is_complete": traces, **fields}, "")
+            example = as_example(fields, "")
         except InputError as error:
             id, incomplete = _unique(logged or str(place), uses), INCOMPLETE in (record.problem or "")
             yield Failure(f"{record.where}: {error}", id, line=record.number or None, incomplete=incomplete)
         else:
             id = _unique(logged or str(place), uses)
-            metadata = {
-                **record.origin,
-                **example.metadata,
-                **({"logged_id": logged} if logged and id != logged else {}),
-            }
+            renamed = {"logged_id": logged} if logged and id != logged else {}
+            metadata = {**record.origin, **example.metadata, **renamed}
             yield replace(example, id=id, metadata=metadata, notes=(*record.notes, *example.notes))
 
-# %% ../../nbs/api/logs/read.ipynb #8c1410ce
+# %% ../../nbs/api/logs/read.ipynb #1d3cbdf1
 def _rows(log: Any) -> Iterator[Record]:
     if hasattr(log, "to_dict") and hasattr(log, "index"):
         named = [name for name in log.index.names if name is not None and name not in log.columns]
@@ -165,11 +145,10 @@ def read_log(
     else:
         records = _rows(log)
     records = _unwrapped(records, named)
-    if not (top := list(islice(records, 5))):
+    if not (first := next(records, None)):
         raise InputError("the log holds no records")
-    traces = not named and any(is_span(record.fields) for record in top)
-    records = chain(top, records)
-    return _examples(trace_records(records) if traces else records, named, traces)
+    records = chain([first], records)
+    return _examples(records if named else trace_records(records), named)
 
 # %% ../../nbs/api/logs/read.ipynb #89a76314
 Template = str | Path | Sequence[Any] | OwnPrompt

@@ -98,7 +98,7 @@ class _Splitter:
         prose = self.separator + " " if self.separator != "\t" and not self.padded else "\n\n"
         return [1 + text.count(self.separator) - text.count(prose) for _, text in self.taken if text.strip()]
 
-# %% ../../nbs/api/logs/tables.ipynb #43207270
+# %% ../../nbs/api/logs/tables.ipynb #3f839984
 def _misfit(cells: Sequence[str] | None, names: Sequence[str], separator: str) -> str | None:
     if cells is None:
         return 'a quotation mark is out of place; put the cell in quotes, and write each " in it as ""'
@@ -126,6 +126,11 @@ def _rows(splitter: _Splitter, header: Sequence[str], names: Sequence[str]) -> I
                 yield Row(first, {}, "too many quotation marks are out of place to read the rest of the file")
                 return
             splitter.again.extendleft(reversed(splitter.taken[1:]))
+            if not problem and separator == "\t":
+                doubt = (
+                    f"Lines {first} to {last} were read as separate rows, though a pair of quotation marks "
+                    "spans them. If they are one row, save the table as CSV or JSON Lines."
+                )
             cells, problem = None, _misfit(None, names, separator)
         elif like_rows:
             doubt = (

@@ -5,205 +5,33 @@
 # %% auto #0
 __all__ = ['INCOMPLETE', 'trace_records']
 
-# %% ../../nbs/api/logs/traces.ipynb #f9e12f86
+# %% ../../nbs/api/logs/traces.ipynb #49141ce3
 import json
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import Any
 
 from ..core.errors import InputError
-from .files import Record, maybe_spelled_out
-from rag_circuits.logs.messages import (
-    Message,
-    attachment_notes,
-    first_of,
-    request_messages,
-    response_message,
-)
-from rag_circuits.logs.spans import (
-    ANSWER_KEYS,
-    TRACE_ONLY,
-    Span,
-    answer_field,
-    documents_in,
-    is_span,
+from .files import Record
+from .messages import attachment_notes
+from .spans import Span, is_span, spans_of
+from rag_circuits.logs.steps import (
+    Step,
+    is_agent,
     is_verdict,
     is_yes_or_no,
-    question_in,
-    shown_in,
-    spans_of,
+    last_asked,
+    names_a_grade,
+    one_line,
+    said,
+    steps_of,
 )
 
-# %% ../../nbs/api/logs/traces.ipynb #c64de1c3
-_HELPER_NAME = re.compile(
-    "grad(e|ing)|judg|evaluat|guard|moderat|critic|critiq|verif|rewrit|condens|classif|relevan|hallucinat|"
-    "faithful|title|suggest",
-    re.I,
-)
-
-
-@dataclass(eq=False)
-class _Node:
-    span: Span
-    children: list["_Node"] = field(default_factory=list)
-    documents: dict[str, Any] | None = None  # what it retrieved, if it is a retrieval
-    retrieves: bool = False  # it, or a span inside it, is a retrieval
-    generates: bool = False  # it, or a span inside it, is a model call
-    replaced: bool = False  # a model call inside it recorded both a prompt and a reply
-    excluded: bool = False  # it is inside a retrieval or a guardrail
-    in_tool: bool = False
-    helper: bool = False  # it, or a step around it, is named like a grader or a rewriter
-    branch: "_Node | None" = None  # the nearest span around it that both retrieves and generates
-    outer_question: str = ""  # the input of the outermost span around it that has one
-    shown: frozenset[str] = frozenset()  # the output of the outermost span around it that has one
-    has_output: bool = False  # that output is plain text, or has a field that is named like an answer
-
-    @cached_property
-    def question(self) -> str:
-        return question_in(self.span.input).strip()
-
-    @cached_property
-    def prompt(self) -> list[Message]:
-        with suppress(InputError):
-            return request_messages(self.span.input)
-        return []
-
-    @cached_property
-    def reply(self) -> Message:
-        with suppress(InputError):
-            return response_message(self.span.output)
-        return Message("assistant", ())
-
-# %% ../../nbs/api/logs/traces.ipynb #0b2bfa6b
-def _with_events(span: Span, events: list[Span]) -> Span:
-    "A span with the messages that were recorded as its events."
-    requests = [event.input for event in events if event.input]
-    sent = [
-        m
-        for r in requests
-        for m in (r["messages"] if isinstance(r["messages"], list) else [("user", r["messages"])])
-    ]
-    given = sent and {"system": requests[0].get("system"), "messages": sent}
-    result = next((event.output for event in events if event.output), None)
-    kind = "llm" if span.kind == "other" and span.parents and given and result else span.kind
-    return replace(span, kind=kind, input=span.input or given or None, output=span.output or result)
-
-
-def _hand_down_reply(node: _Node, has_events: bool) -> None:
-    "A streamed reply may be recorded on the span around its call. Move it to the call that has the prompt."
-    calls = [child for child in node.children if child.span.kind == "llm" and child.span.input]
-    silent = [child for child in calls if not (child.span.output or child.span.error)]
-    if len(silent) == 1 and (node.span.kind == "llm" or has_events):
-        silent[0].span = replace(silent[0].span, output=node.span.output)
-        node.span = replace(node.span, output=None)
-
-
-def _kind_by_name(span: Span) -> str | None:
-    "`retriever` or `reranker`, for an untyped span that is named like one and returns only documents."
-    named = re.search("(?i)(rerank|compress|postprocess)|retriev|search", span.name)
-    if span.kind != "other" or not named:
-        return None
-    found = documents_in(span.output)
-    if found is None or first_of(maybe_spelled_out(span.output), *ANSWER_KEYS):
-        return None
-    if named[1]:
-        return "reranker" if found else None
-    return "retriever" if found or "retriev" in span.name.lower() else None
-
-# %% ../../nbs/api/logs/traces.ipynb #a5207a40
-def _tree(spans: list[Span]) -> list[_Node]:
-    "The nodes of a trace, each parent before its children. The first is the root."
-    events: dict[tuple[str, ...], list[Span]] = {}
-    for span in spans:
-        if span.kind == "event":
-            events.setdefault(span.parents, []).append(span)
-    nodes: dict[object, _Node] = {}
-    for span in (span for span in spans if span.kind != "event"):
-        if span.id not in nodes or span.output is not None:  # an export may list a span twice
-            own = events.get((span.id,))
-            nodes[span.id or object()] = _Node(_with_events(span, own) if own else span)
-    loose: list[_Node] = []
-    for node in nodes.values():
-        parent = next((nodes[id] for id in node.span.parents if id in nodes), None)
-        (parent.children if parent else loose).append(node)
-    roots = [node for node in loose if node.span.kind == "other" and not _kind_by_name(node.span)]
-    roots = [node for node in roots if not node.span.parents] or roots
-    root = roots[0] if len(roots) == 1 else _Node(Span(""))
-    root.children += [node for node in loose if node is not root]  # their parents were not exported
-    order = [root]
-    for node in order:
-        _hand_down_reply(node, (node.span.id,) in events)
-        order += node.children
-    if len(order) < len(nodes) + (len(roots) != 1):
-        raise InputError("its spans' parents form a loop")
-    return order
-
-# %% ../../nbs/api/logs/traces.ipynb #05756888
-def _retrieved(node: _Node, any_tool: bool) -> dict[str, Any] | None:
-    "A span's documents, if it is a retrieval."
-    span, wraps_one = node.span, node.retrieves
-    if span.error and not span.output:
-        return None
-    if span.kind == "tool" and not wraps_one:
-        searches = re.search("(?i)search|retriev|look|find|query|doc|knowledge", span.name)
-        return documents_in(span.output, split=any_tool or bool(searches))
-    if span.kind in ("retriever", "reranker"):
-        text = isinstance(maybe_spelled_out(first_of(span.output, "output") or span.output), str)
-        return documents_in(span.output, split=text and not wraps_one)
-    return documents_in(span.output) if _kind_by_name(span) and not (wraps_one and node.generates) else None
-
-# %% ../../nbs/api/logs/traces.ipynb #cb73a8e1
-def _mark_upward(nodes: list[_Node], any_tool: bool = False) -> None:
-    "Mark what each span holds, children first."
-    for node in reversed(nodes):
-        node.retrieves = any(child.retrieves for child in node.children)
-        node.generates = node.span.kind == "llm" or any(child.generates for child in node.children)
-        node.documents = _retrieved(node, any_tool) if node is not nodes[0] else None
-        node.retrieves |= node.documents is not None
-        node.replaced = any(child.replaced or _is_whole_call(child) for child in node.children)
-
-
-def _is_whole_call(node: _Node) -> bool:
-    return node.span.kind == "llm" and bool(node.span.input) and bool(node.span.output or node.span.error)
-
-
-def _mark_downward(nodes: list[_Node]) -> None:
-    "Mark what each span is inside, parents first."
-    for node in nodes:
-        whole = node is nodes[0] or (node.retrieves and node.generates)
-        if whole and node.span.kind == "other" and node.documents is None and not node.in_tool:
-            node.outer_question = node.outer_question or node.question
-            if not node.shown:
-                node.shown = frozenset(map(_plain, shown_in(node.span.output))) - {""}
-                node.has_output = any(shown_in(node.span.output, any_key=False))
-        for child in node.children:
-            child.outer_question, child.shown, child.has_output = (
-                node.outer_question,
-                node.shown,
-                node.has_output,
-            )
-            child.branch = node if whole else node.branch
-            child.excluded = (
-                node.excluded or node.documents is not None or node.span.kind in ("check", "reranker")
-            )
-            child.in_tool = node.in_tool or node.span.kind == "tool"
-            child.helper = not child.retrieves and (node.helper or bool(_HELPER_NAME.search(child.span.name)))
-
-
-def _plain(text: str) -> str:
-    return " ".join(text.split())
-
-# %% ../../nbs/api/logs/traces.ipynb #fa814180
+# %% ../../nbs/api/logs/traces.ipynb #0bc33836
 def _words(text: str) -> list[str]:
-    text = (
-        re.sub(r"\\{1,4}(?:u([0-9a-f]{4})|[nrt])", lambda m: chr(int(m[1], 16)) if m[1] else " ", text)
-        if "\\" in text
-        else text
-    )
+    text = re.sub(r"\\{1,4}(?:u([0-9a-f]{4})|[nrt])", lambda m: chr(int(m[1], 16)) if m[1] else " ", text)
     return re.findall(r"[\u3040-\u9fff]|[^\W\u3040-\u9fff]+", text.casefold())
 
 
@@ -226,7 +54,7 @@ class _Finder:
         found = (run for words in map(_words, messages) for size in self.sizes for run in _runs(words, size))
         return Counter(text for run in filter(self.texts.__contains__, found) for text in self.texts[run])
 
-# %% ../../nbs/api/logs/traces.ipynb #57a54b68
+# %% ../../nbs/api/logs/traces.ipynb #9a2d34f2
 @dataclass(eq=False)
 class _Retrieval:
     order: int
@@ -239,14 +67,12 @@ class _Retrieval:
 @dataclass(eq=False)
 class _Call:
     order: int
-    node: _Node
+    step: Step
     text: str  # its reply, or the part of it that the user saw; empty if it only called tools
     held: Counter[str]  # the passages in its prompt
     mentions: Counter[str]  # the replies in its prompt, outside assistant messages
     retrievals: list[_Retrieval] = field(default_factory=list)
-    quotes: list["_Call"] = field(
-        default_factory=list
-    )  # the earlier calls whose replies it was given to read
+    quotes: list["_Call"] = field(default_factory=list)  # earlier calls whose replies it was given to read
     question: str = ""
     turn: object = None
     continues: list["_Call"] = field(default_factory=list)  # those whose replies are its assistant messages
@@ -254,71 +80,43 @@ class _Call:
     partial: bool = False  # the recorded prompt is a template, or the passages were another argument
     shown: int = 0  # 2 if its text is the trace's output, 1 if it is part of that
 
-
-def _text(node: _Node) -> str:
-    "What a model call said to the user."
-    reply = node.reply
-    if not node.shown or _plain(reply.answer) not in node.shown or reply.texts("call"):
-        for inner in map(answer_field, [*reply.texts("call"), reply.answer]):
-            if _plain(inner) in node.shown:
-                return inner
-    acts = reply.texts("call") or re.search(r"(?m)^Action Input:", reply.answer)
-    if acts or not reply.answer.strip():
-        return ""
-    return (reply.answer.startswith("Thought:") and answer_field(reply.answer)) or reply.answer
-
-# %% ../../nbs/api/logs/traces.ipynb #dc5dff92
-def _last_asked(node: _Node) -> str:
-    "The last user message that is not a ReAct observation, even in a chat flattened into one text."
-    asked = [message.answer.strip() for message in node.prompt if message.role == "user"]
-    if len(asked) == 1 and asked[0].endswith("\nassistant:"):
-        turns = re.split(r"(?m)^(system|user|assistant|tool):", asked[0])
-        asked = [text.strip() for role, text in zip(turns[1::2], turns[2::2], strict=True) if role == "user"]
-    return next((text for text in reversed(asked) if text and not text.startswith("Observation:")), "")
-
-
-def _is_agent(node: _Node) -> bool:
-    return any(m.role == "tool" or re.search("(?m)^(user: )?Observation:", m.text) for m in node.prompt)
-
-
+# %% ../../nbs/api/logs/traces.ipynb #e1788352
 def _question(call: _Call, passages: _Finder) -> str:
-    node, asked = call.node, _last_asked(call.node)
+    step, asked = call.step, last_asked(call.step)
     holds_passages = bool(passages([asked]))
-    inputs = [q for q in (node.outer_question, node.branch.question if node.branch else "") if q]
+    inputs = [q for q in (step.outer_question, step.branch.question if step.branch else "") if q]
     inputs = [q for q in inputs if not (q == asked and holds_passages)]  # a whole prompt is no question
     queries = [r.query for r in reversed(call.retrievals[-20:]) if r.query]
     if holds_passages or not asked:
         offers, fallbacks = inputs + queries, inputs + queries
-    elif _is_agent(node):
+    elif is_agent(step):
         offers, fallbacks = inputs, [asked]
     else:  # a query of a few keywords is no better than the message that holds them
         offers, fallbacks = inputs + [q for q in queries if "?" in q or 2 * len(q) > len(asked)], [asked]
-    if call.partial or not (call.held or call.continues or _is_agent(node)):
+    if call.partial or not (call.held or call.continues or is_agent(step)):
         fallbacks = inputs + queries + fallbacks
-    elsewhere = [] if call.continues else [m.text for m in node.prompt if m.role in ("system", "user")]
+    elsewhere = [] if call.continues else [m.text for m in step.prompt if m.role in ("system", "user")]
     held = (question for text in (asked, *elsewhere) for question in offers if question in text)
     return next(held, fallbacks[0] if fallbacks else "")
 
-# %% ../../nbs/api/logs/traces.ipynb #b7d381d0
+# %% ../../nbs/api/logs/traces.ipynb #23e1c274
 class _Timeline:
     "The retrievals and replies so far, indexed so that matching a call costs only its prompt's length."
 
-    def __init__(self, retrievals: list[_Node], calls: list[_Node]) -> None:
-        self.passages = _Finder(text for node in retrievals for text in node.documents or ())
-        self.queries = _Finder(node.question for node in retrievals)
-        self.replies = _Finder(text for node in calls if not is_verdict(text := _text(node)))
-        self.by_passage: dict[tuple[_Node | None, str], _Retrieval] = {}
-        self.by_query: dict[tuple[_Node | None, str], _Retrieval] = {}
+    def __init__(self, retrievals: list[Step], calls: list[Step]) -> None:
+        self.passages = _Finder(text for step in retrievals for text in step.documents or ())
+        self.queries = _Finder(step.question for step in retrievals)
+        self.replies = _Finder(text for step in calls if not is_verdict(text := said(step)))
+        self.by_passage: dict[tuple[Step | None, str], _Retrieval] = {}
+        self.by_query: dict[tuple[Step | None, str], _Retrieval] = {}
         self.by_reply: dict[str, _Call] = {}
         self.by_line: dict[str, tuple[_Call, object]] = {}  # who wrote a later query, and for which turn
-        self.latest: dict[_Node | None, list[_Retrieval]] = {}  # each branch's last run of retrievals
-        self.read: set[_Node | None] = set()  # the branches where a model call has followed that run
+        self.latest: dict[Step | None, list[_Retrieval]] = {}  # each branch's last run of retrievals
+        self.read: set[Step | None] = set()  # the branches where a model call has followed that run
 
-    def retrieve(self, order: int, node: _Node) -> None:
+    def retrieve(self, order: int, step: Step) -> None:
         "Add a retrieval. Retrievers that share a query are merged, and a reranker replaces those before it."
-        query, branch, documents = node.question, node.branch, node.documents or {}
-        kind = _kind_by_name(node.span) or node.span.kind
-        kind = "retriever" if any(child.retrieves for child in node.children) else kind
+        query, branch, documents, kind = step.question, step.branch, step.documents or {}, step.kind
         writer, turn = self.by_line.get(query, (None, query or object()))
         if writer:
             writer.wrote_query = True
@@ -340,19 +138,17 @@ class _Timeline:
             self.by_query[key, retrieval.query] = retrieval
             self.by_passage.update(((key, text), retrieval) for text in documents)
 
-# %% ../../nbs/api/logs/traces.ipynb #a2ba3b09
-def _used(node: _Node, held: Counter[str], past: _Timeline) -> list[_Retrieval]:
+# %% ../../nbs/api/logs/traces.ipynb #c8660e66
+def _used(step: Step, held: Counter[str], past: _Timeline) -> list[_Retrieval]:
     "The retrievals that a prompt drew on, oldest first."
 
-    def latest(index: Mapping[tuple[_Node | None, str], _Retrieval], texts: Iterable[str]) -> set[_Retrieval]:
-        return {r for text in texts if (r := index.get((node.branch, text)) or index.get((None, text)))}
+    def latest(index: Mapping[tuple[Step | None, str], _Retrieval], texts: Iterable[str]) -> set[_Retrieval]:
+        return {r for text in texts if (r := index.get((step.branch, text)) or index.get((None, text)))}
 
-    named = latest(past.by_query, past.queries([_last_asked(node)]))
+    named = latest(past.by_query, past.queries([last_asked(step)]))
     used = {retrieval for retrieval in named if not held or held.keys() & retrieval.documents.keys()}
     covered = {text for retrieval in used for text in held.keys() & retrieval.documents.keys()}
-    return sorted(
-        used | latest(past.by_passage, held.keys() - covered), key=lambda retrieval: retrieval.order
-    )
+    return sorted(used | latest(past.by_passage, held.keys() - covered), key=lambda r: r.order)
 
 
 def _inherited(call: _Call, past: _Timeline) -> list[_Retrieval]:
@@ -361,140 +157,104 @@ def _inherited(call: _Call, past: _Timeline) -> list[_Retrieval]:
         return call.quotes[0].retrievals
     if found := {*call.retrievals, *(r for other in call.quotes for r in other.retrievals)}:
         return sorted(found, key=lambda retrieval: retrieval.order)
-    branch = call.node.branch if call.node.branch in past.latest else None
+    branch = call.step.branch if call.step.branch in past.latest else None
     return [] if call.continues and branch in past.read else past.latest.get(branch, [])
 
-# %% ../../nbs/api/logs/traces.ipynb #05a8dceb
-def _read_call(order: int, node: _Node, past: _Timeline) -> _Call:
+# %% ../../nbs/api/logs/traces.ipynb #e2f7c35a
+def _read_call(order: int, step: Step, past: _Timeline) -> _Call:
     "Match a model call to its retrievals, its question and its turn, and add it to the timeline."
-    given = [message.text for message in node.prompt if message.role != "assistant"]
-    history = past.replies(m.answer for m in node.prompt if m.role == "assistant" and not m.texts("call"))
-    call = _Call(order, node, _text(node), past.passages(m.text for m in node.prompt), past.replies(given))
+    given = [message.text for message in step.prompt if message.role != "assistant"]
+    history = past.replies(m.answer for m in step.prompt if m.role == "assistant" and not m.texts("call"))
+    call = _Call(order, step, said(step), past.passages(m.text for m in step.prompt), past.replies(given))
     if not call.held:
-        call.held = past.passages([json.dumps(node.span.input, ensure_ascii=False, default=str)])
+        call.held = past.passages([json.dumps(step.span.input, ensure_ascii=False, default=str)])
         call.partial = bool(call.held) or any(re.search(r"\{[a-z_]+\}", text) for text in given)
     # A reply that repeats its own passages is quoted only if it now occurs more often than it did there.
     earlier = filter(None, map(past.by_reply.get, call.mentions))
     call.quotes = [other for other in earlier if call.mentions[other.text] > other.mentions[other.text]]
     call.continues = [past.by_reply[text] for text in history if text in past.by_reply]
-    call.retrievals = _used(node, call.held, past)
+    call.retrievals = _used(step, call.held, past)
     if not call.held or not call.retrievals:
         call.retrievals = _inherited(call, past)
     call.question = _question(call, past.passages)
-    if call.question and call.question == node.outer_question and call.question in _last_asked(node):
+    if call.question and call.question == step.outer_question and call.question in last_asked(step):
         call.turn = call.question
-    elif call.continues or not call.retrievals or _is_agent(node):
-        call.turn = call.question or _last_asked(node)
+    elif call.continues or not call.retrievals or is_agent(step):
+        call.turn = call.question or last_asked(step)
     else:
         call.turn = call.retrievals[-1].turn
     if call.text:
         past.by_reply[call.text] = call
         lines = (re.sub(r"^\s*(\d+[.)]|[-*])", "", line).strip() for line in re.split('[\n"]', call.text))
-        new_turn = call.quotes and call.turn != node.outer_question  # it condenses a chat into a new question
+        new_turn = call.quotes and call.turn != step.outer_question  # it condenses a chat into a new question
         writer = call, object() if new_turn else call.turn
         past.by_line.update((line, writer) for line in lines if line)
-    past.read |= {node.branch, None}
+    past.read |= {step.branch, None}
     return call
 
-# %% ../../nbs/api/logs/traces.ipynb #c6c828c6
-def _from_prompt(node: _Node) -> _Node:
-    "A retrieval that stands for the documents and tool results in a prompt, where no span recorded one."
-    documents: dict[str, Any] = {}
-    for block in (block for message in node.prompt for block in message.blocks):
-        if block.kind == "document":
-            documents.setdefault(block.text, {"text": block.text, "title": block.title})
-        elif block.kind == "result":
-            documents |= documents_in(block.text, split=True) or {}
-    return _Node(Span("", kind="tool", start=node.span.start), documents=documents, branch=node.branch)
-
-
-def _calls(nodes: list[_Node]) -> list[_Call]:
+# %% ../../nbs/api/logs/traces.ipynb #072f1e3b
+def _calls(steps: list[Step]) -> list[_Call]:
     "The model calls that follow a retrieval, in order."
-    _mark_upward(nodes)
-    if not nodes[0].retrieves:
-        _mark_upward(nodes, any_tool=True)
-    _mark_downward(nodes)
-    models = [n for n in nodes if n.span.kind == "llm" and not n.excluded and not n.replaced]
-    found = [n for n in nodes if n.documents is not None and not n.excluded]
-    if not (found := found or [node for node in map(_from_prompt, models) if node.documents]):
-        raise InputError(_why_no_retrieval([node.span for node in nodes]))
-    steps = sorted([*found, *models], key=lambda node: node.span.start)
-    steps.sort(key=lambda node: node.span.kind == "llm" and node.retrieves)  # it ran its own tools first
+    found = [step for step in steps if step.documents is not None]
+    models = [step for step in steps if step.documents is None]
     past, calls = _Timeline(found, models), []
-    for order, node in enumerate(steps):
-        if node.documents is not None:
-            past.retrieve(order, node)
-        elif (call := _read_call(order, node, past)).retrievals:
+    for order, step in enumerate(steps):
+        if step.documents is not None:
+            past.retrieve(order, step)
+        elif (call := _read_call(order, step, past)).retrievals:
             calls.append(call)
-    outputs = {shown: past.replies(shown) for shown in {call.node.shown for call in calls}}
+    outputs = {shown: past.replies(shown) for shown in {call.step.shown for call in calls}}
+    served = {(call.turn, r.turn) for call in calls for r in call.retrievals}
     for call in calls:
-        call.shown = 2 if _plain(call.text) in call.node.shown else int(call.text in outputs[call.node.shown])
+        question = call.step.outer_question if call.quotes and "?" not in call.question else call.question
+        if (question, call.turn) in served:  # a helper that was not told the question joins its turn
+            call.turn = question
+        call.shown = (
+            2 if one_line(call.text) in call.step.shown else int(call.text in outputs[call.step.shown])
+        )
     return calls
 
-
-def _why_no_retrieval(spans: list[Span]) -> str:
-    if [span.name for span in spans] == [TRACE_ONLY]:
-        return "the export has its summary and none of its steps; export the observations (spans) as well"
-    if not (retrievers := [span for span in spans if span.kind in ("retriever", "reranker")]):
-        return "it has no retrieval span"
-    if error := next((span.error for span in retrievers if span.error), None):
-        return f"its retrieval failed: {error}"
-    return "its retrieval recorded no documents with text; have the span record each document's content"
-
-# %% ../../nbs/api/logs/traces.ipynb #89a824c8
-_HELPER_PROMPT = re.compile(
-    r"\b(you are an? (\w+ ){0,2}(grader|judge|evaluator|critic|classifier)"
-    r"|(grade|rate|score|assess|evaluate|judge|critique|verify) (the|this|whether|how|if)"
-    r"|(rewrite|rephrase) the (\w+ ){0,3}(question|query))\b",
-    re.I,
-)
-
-
-def _helper_signs(call: _Call) -> int:
-    return call.node.helper + any(_HELPER_PROMPT.search(message.text[:200]) for message in call.node.prompt)
-
-
+# %% ../../nbs/api/logs/traces.ipynb #ca05e933
 def _may_answer(call: _Call) -> bool:
-    if not call.text or ((call.wrote_query or call.node.span.error) and not call.shown):
+    if not call.text or ((call.wrote_query or call.step.span.error) and not call.shown):
         return False
     if not is_verdict(call.text):
         return True
     open_question = re.match(r"(?i)(wh(at|ich|o|ere|en|y)|how)\b", call.question)
     if "{" in call.text or (open_question and is_yes_or_no(call.text)):
         return False
-    return bool(call.shown) or not (_helper_signs(call) or call.continues)
+    return bool(call.shown) or not (call.step.helper_signs or call.continues)
 
 
 def _rank(call: _Call) -> tuple[int, ...]:
     combines = len(call.quotes) > 1
     comments = len(call.quotes) == 1 and call.held.keys() <= call.quotes[0].held.keys()
-    plain = -is_verdict(call.text) - _helper_signs(call)
-    return call.shown, plain, not call.node.in_tool, bool(call.held) or combines, not comments, call.order
+    plain = -is_verdict(call.text) - call.step.helper_signs
+    return call.shown, plain, not call.step.in_tool, bool(call.held) or combines, not comments, call.order
 
 
 def _first_writer(call: _Call) -> _Call:
-    while same := [
-        other
-        for other in call.quotes
-        if _plain(other.text) == _plain(call.text) and (other.turn == call.turn or not call.held)
-    ]:
+    def repeats(call: _Call, other: _Call) -> bool:
+        return one_line(other.text) == one_line(call.text) and (other.turn == call.turn or not call.held)
+
+    while same := [other for other in call.quotes if repeats(call, other)]:
         call = same[0]
     return call
 
-# %% ../../nbs/api/logs/traces.ipynb #b73df2ea
+# %% ../../nbs/api/logs/traces.ipynb #2bf561b8
 def _best(turn: list[_Call]) -> dict[_Call, list[_Call]]:
     "A turn's answers, or else its failed call, each with the calls that may have been the answer instead."
     if not (ranked := sorted(filter(_may_answer, turn), key=_rank, reverse=True)):
-        return {call: [] for call in [call for call in turn if call.node.span.error][-1:]}
+        return {call: [] for call in [call for call in turn if call.step.span.error][-1:]}
     best, *rest = ranked
-    rest = [call for call in rest if _plain(call.text) != _plain(best.text)]
+    rest = [call for call in rest if one_line(call.text) != one_line(best.text)]
     if not best.shown:
         return {best: rest + [call for call in turn if is_verdict(call.text) and not _may_answer(call)]}
-    rest = [c for c in rest if c.shown == best.shown and not _helper_signs(c) and not is_verdict(c.text)]
+    rest = [c for c in rest if c.shown == best.shown and not c.step.helper_signs and not is_verdict(c.text)]
     # Independent replies that are all in the output, as when two models answer one question.
     quoted = set(best.quotes)
-    equals = {_plain(c.text): c for c in rest if c.shown == 2 and not c.quotes and c not in quoted}
-    return {best: [c for c in rest if _plain(c.text) not in equals], **{c: [] for c in equals.values()}}
+    equals = {one_line(c.text): c for c in rest if c.shown == 2 and not c.quotes and c not in quoted}
+    return {best: [c for c in rest if one_line(c.text) not in equals], **{c: [] for c in equals.values()}}
 
 
 def _answers(calls: list[_Call]) -> list[tuple[_Call, list[_Call]]]:
@@ -504,21 +264,23 @@ def _answers(calls: list[_Call]) -> list[tuple[_Call, list[_Call]]]:
         turns.setdefault(call.turn, []).append(call)
     rivals = {call: others for turn in turns.values() for call, others in _best(turn).items()}
     chosen = sorted(rivals, key=lambda call: call.order)
-    steps = {other for call in chosen for other in call.quotes if other.node.in_tool or not call.held}
-    last_shown, kept = {call.node.shown: call for call in chosen if call.shown}, []
-    for call in chosen:
-        final = last_shown.get(call.node.shown)
-        if final and call.order > final.order and call.text:
-            if _helper_signs(call) or is_verdict(call.text) or not call.held:
-                continue
-            if call.retrievals[-1] is final.retrievals[-1] or (call.quotes and "?" not in call.question):
-                rivals[final].append(call)
-                continue
-        if call.shown or call not in steps:
-            kept.append(call)
-    return [(call, rivals[call]) for call in kept]
+    steps = {other for call in chosen for other in call.quotes if other.step.in_tool or not call.held}
+    shown_at = {call.step.shown: call.order for call in chosen if call.shown}
 
-# %% ../../nbs/api/logs/traces.ipynb #2a4a97f3
+    def is_check(call: _Call) -> bool:
+        late = call.text and call.order > shown_at.get(call.step.shown, call.order)
+        return bool(late and (call.step.helper_signs or is_verdict(call.text) or not call.held))
+
+    return [(c, rivals[c]) for c in chosen if (c.shown or c not in steps) and not is_check(c)]
+
+# %% ../../nbs/api/logs/traces.ipynb #48b81813
+def _short_answer(calls: list[_Call]) -> list[tuple[_Call, list[_Call]]]:
+    replies = [c for c in calls if c.text and not (c.step.helper_signs or c.wrote_query or c.step.span.error)]
+    replies = [c for c in replies if not names_a_grade(c.text)]
+    only = [c for c in replies if len(replies) == 1 and c is calls[-1] and not c.step.has_output]
+    return [(call, []) for call in [c for c in replies if c.shown == 2][-1:] or only]
+
+# %% ../../nbs/api/logs/traces.ipynb #608b43dd
 def _in_steps(call: _Call, source: _Call) -> bool:
     "Whether other steps of an answer read passages that the step that wrote it did not."
     steps = [other for other in (*source.quotes, *source.continues) if other.turn == source.turn]
@@ -528,18 +290,20 @@ def _in_steps(call: _Call, source: _Call) -> bool:
 
 def _has_prompt(call: _Call, source: _Call) -> bool:
     "Whether one recorded prompt shows all that the answer was written from."
-    return bool(source.node.prompt) and not source.partial and not _in_steps(call, source)
+    return bool(source.step.prompt) and not source.partial and not _in_steps(call, source)
 
 
 def _notes(call: _Call, source: _Call, rivals: list[_Call]) -> Iterator[str]:
-    if not call.shown and call.node.has_output:
+    if not call.shown and call.step.has_output:
         yield "No model call wrote the trace's output word for word, so the user may have seen other text."
+    if not (call.shown or _may_answer(call)):
+        yield "This reply looks like a grade. It was taken for the answer because the trace has no other."
     if rivals:
         yield (
             f"The trace does not make clear which of {len(rivals) + 1} model calls the user saw. "
-            f"One that was passed over wrote {_plain(rivals[0].text)[:80]!r}."
+            f"One that was passed over wrote {one_line(rivals[0].text)[:80]!r}."
         )
-    if call.text != call.node.reply.answer:
+    if call.text != call.step.reply.answer:
         yield "The answer is one part of the model's reply, which also held reasoning or other fields."
     if _in_steps(call, source):
         yield "The answer was written in several steps, so another prompt is traced, with every passage."
@@ -549,7 +313,7 @@ def _notes(call: _Call, source: _Call, rivals: list[_Call]) -> Iterator[str]:
         yield "A later model call repeated this answer. The prompt is that of the call that first wrote it."
     if any(r.kind == "tool" and isinstance(d, str) for r in source.retrievals for d in r.documents.values()):
         yield "The passages were taken from a tool's result, since no retriever span recorded them."
-    yield from attachment_notes(source.node.prompt)
+    yield from attachment_notes(source.step.prompt)
 
 
 def _fields(call: _Call, source: _Call, seen: set[_Retrieval]) -> dict[str, Any]:
@@ -563,24 +327,18 @@ def _fields(call: _Call, source: _Call, seen: set[_Retrieval]) -> dict[str, Any]
     seen.update(fresh)
     if not (question := call.question or source.question):
         raise InputError("it recorded no question: give the root span an input, or the retrieval a query")
-    messages = (
-        [(message.role, message.text) for message in source.node.prompt] if _has_prompt(call, source) else []
-    )
-    return {
-        "question": question,
-        "passages": list(documents.values()),
-        "answer": call.text,
-        "messages": messages,
-    }
+    messages = [(m.role, m.text) for m in source.step.prompt] if _has_prompt(call, source) else []
+    passages = list(documents.values())
+    return {"question": question, "passages": passages, "answer": call.text, "messages": messages}
 
-# %% ../../nbs/api/logs/traces.ipynb #e5eadb94
+# %% ../../nbs/api/logs/traces.ipynb #3768ef02
 INCOMPLETE = "is incomplete"
 
 
 def _why_no_answer(calls: list[_Call]) -> str:
     if written := [call.text for call in calls if call.text]:
-        return f"its model calls wrote only grades or queries, such as {_plain(written[-1])[:40]!r}"
-    if any(call.node.reply.texts("call") for call in calls):
+        return f"its model calls wrote only grades or queries, such as {one_line(written[-1])[:40]!r}"
+    if any(call.step.reply.texts("call") for call in calls):
         return "its model calls only called tools, and none gave an answer"
     if calls:
         return "its generation recorded no text; turn on the tracer's capture of message content"
@@ -588,43 +346,54 @@ def _why_no_answer(calls: list[_Call]) -> str:
 
 
 def _incomplete(first: Record, id: str, reason: object) -> Record:
-    return replace(first, fields={"id": id}, problem=f"trace {id} {INCOMPLETE}: {_plain(str(reason))[:300]}")
+    return replace(
+        first, fields={"id": id}, problem=f"trace {id} {INCOMPLETE}: {one_line(str(reason))[:300]}"
+    )
 
 
 def _records(first: Record, trace: str, spans: list[Span]) -> Iterator[Record]:
-    calls = _calls(nodes := _tree(spans))
-    if not (answers := _answers(calls)):
+    root, steps = steps_of(spans)
+    calls = _calls(steps)
+    if not (answers := _answers(calls) or _short_answer(calls)):
         raise InputError(_why_no_answer(calls))
     seen: set[_Retrieval] = set()
     for n, (call, rivals) in enumerate(answers, 1):
         id, source = f"{trace}-{n}" if len(answers) > 1 else trace, _first_writer(call)
-        own = {"model": source.node.span.model, "trace_id": trace if id != trace else None}
-        metadata = {**nodes[0].span.metadata, **{key: value for key, value in own.items() if value}}
+        own = {"model": source.step.span.model, "trace_id": trace if id != trace else None}
+        metadata = {**root.metadata, **{key: value for key, value in own.items() if value}}
         try:
-            if not _may_answer(call):
-                raise InputError(f"its generation failed: {call.node.span.error}")
-            fields = {"id": id, **_fields(call, source, seen), "metadata": metadata}
+            if call.step.span.error and not _may_answer(call):
+                raise InputError(f"its generation failed: {call.step.span.error}")
+            fields = {
+                "id": id,
+                **_fields(call, source, seen),
+                "prompt_is_complete": True,
+                "metadata": metadata,
+            }
             yield replace(first, fields=fields, notes=tuple(_notes(call, source, rivals)))
         except InputError as error:
             yield _incomplete(first, id, error)
 
-# %% ../../nbs/api/logs/traces.ipynb #da6a94f5
+# %% ../../nbs/api/logs/traces.ipynb #6d6d72c5
 def trace_records(records: Iterable[Record]) -> Iterator[Record]:
     "One record for each answer of each trace, in the order that the traces first appear."
     traces: dict[object, tuple[Record, list[Span]]] = {}
+    empty = None
     for record in records:
-        first = Record(record.number, record.where)
-        spans, problem = [] if record.problem else spans_of(record.fields), record.problem
-        if not problem and not is_span(record.fields):
-            problem = "it is not a span, as the other records are"
-        elif not all(span.trace for span in spans):
-            problem = "a span has no trace id"
-        if problem:
-            traces[object()] = replace(first, problem=problem), []
-        for span in (span for span in spans if span.trace):
-            traces.setdefault(span.trace, (first, []))[1].append(span)
-    if not traces:
-        raise InputError("the trace export holds no spans")
+        first = Record(record.number, record.where, origin=record.origin)
+        if is_span(record.fields):
+            empty = replace(first, problem="the trace export holds no spans")
+        elif traces:
+            traces[object()] = record, []
+        else:
+            yield record  # a plain log is never held in memory
+        for span in spans_of(record.fields):
+            if not span.trace:
+                traces[record.where] = replace(first, problem="a span has no trace id"), []
+            else:
+                traces.setdefault(span.trace, (first, []))[1].append(span)
+    if empty and not traces:
+        yield empty
     for id, (first, spans) in traces.items():
         try:
             yield from _records(first, str(id), spans) if spans else [first]

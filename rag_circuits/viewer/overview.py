@@ -6,7 +6,7 @@
 __all__ = ['ACTIONS', 'actions_for', 'document', 'blamed_document', 'Action', 'Overview', 'group_of', 'require_field',
            'overview_html']
 
-# %% ../../nbs/api/viewer/overview.ipynb #1283c3a9
+# %% ../../nbs/api/viewer/overview.ipynb #f82dcd93
 import json
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
@@ -19,7 +19,7 @@ from ..core.errors import InputError
 from ..core.example import Example, Passage
 from ..core.findings import CAUSES, Diagnosis
 from ..core.own_prompts import sent_passages
-from ..logs.fields import follow
+from ..logs.columns import follow
 from .card import render
 
 if TYPE_CHECKING:
