@@ -190,8 +190,8 @@ def test_a_cut_off_gzip_keeps_every_whole_record_and_no_other(read, text):
 
 
 def test_the_records_before_a_bad_byte_or_a_broken_item_are_kept(read):
-    *whole, bad, last = read(f"{GOOD}\n{GOOD}\n{line(answer='é')}\n{GOOD}".encode("cp1252"))
-    assert len(whole) == 2 and bad.line == 3 and "--encoding" in bad.error and last.question == "Q"
+    *whole, bad = read(f"{GOOD}\n{GOOD}\n{line(answer='é')}\n{GOOD}".encode("cp1252"))
+    assert len(whole) == 2 and bad.line == 3 and "--encoding" in bad.error and "was not read" in bad.error
     first, last = read(f"[{GOOD},\n{GOOD[:-1]}]")
     assert first.question == "Q" and "record 2: not valid JSON" in last.error and "line 2" in last.error
 

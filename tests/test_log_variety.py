@@ -471,12 +471,12 @@ LOGS = {
     "cut.jsonl.gz": (gzip.compress(lines(PLAIN, PLAIN).encode())[:-8], [{}, {}, {"error": "cut"}]),
     "bad_byte.jsonl": (
         lines(PLAIN).encode() * 500 + b'{"question": "caf\xe9"}\n' + lines(PLAIN).encode() * 500,
-        [{}] * 500 + [{"error": "--encoding"}] + [{}] * 500,
+        [{}] * 500 + [{"error": "--encoding"}],
     ),
     "bad_byte.csv": (
         b"question,context,answer\n"
         + b"".join(table([q, P[0], A]).encode("cp1252") for q in (Q, "caf\xe9?", Q)),
-        [ONE, {"error": "--encoding"}, ONE],
+        [ONE, {"error": "--encoding"}],
     ),
 }
 
@@ -528,21 +528,20 @@ ROWS = [PLAIN | {"contexts": text} for text in ("a\nb", "a\ncaf\xe9\nb", "c")]
 @pytest.mark.parametrize(
     "text",
     [
-        json.dumps(ROWS, ensure_ascii=False),
         json.dumps(ROWS, ensure_ascii=False, indent=1),
         table(PLAIN, *map(dict.values, ROWS)),
     ],
-    ids=["array", "indented array", "cell of several lines"],
+    ids=["indented array", "cell of several lines"],
 )
-def test_a_bad_byte_costs_one_record_and_garbles_none(tmp_path, text):
+def test_a_bad_byte_ends_the_reading_and_garbles_nothing(tmp_path, text):
     (path := tmp_path / "log").write_bytes(text.encode("cp1252"))
-    agrees(path, [{"passages": ["a\nb"]}, {"error": "--encoding"}, {"passages": ["c"]}])
+    agrees(path, [{"passages": ["a\nb"]}, {"error": "--encoding"}])
 
 
 def test_reading_stops_in_a_file_that_is_in_another_encoding(tmp_path):
     (path := tmp_path / "log").write_bytes(("question,context\nQ,P\n" + "Кто?,P\n" * 50).encode("cp1251"))
-    good, *bad = read(path)
-    assert good.question == "Q" and len(bad) <= 11 and "The rest of the file was not read" in bad[-1].error
+    good, bad = read(path)
+    assert good.question == "Q" and "The rest of the file was not read" in bad.error
 
 
 def test_a_gzip_of_empty_objects_is_refused(tmp_path):

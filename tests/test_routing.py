@@ -25,8 +25,7 @@ from rag_circuits.metrics.structure import graph_metrics
 from rag_circuits.models.generation import Response
 from rag_circuits.models.prompts import Style, build_prompt
 from rag_circuits.study.results import load_results, save_results
-from rag_circuits.study.routing import Arm, measure_arms, routing_of
-from rag_circuits.study.survey import survey
+from rag_circuits.study.survey import Arm, measure_arms, routing_of, survey
 from rag_circuits.tracing.method import Method
 from rag_circuits.tracing.trace import trace
 

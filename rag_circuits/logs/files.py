@@ -46,13 +46,7 @@ class Record:
     notes: tuple[str, ...] = ()  # what the reader was unsure of, in sentences for the report
     origin: Mapping[str, str] = field(default_factory=dict)  # its `file` or `sheet`, if there are several
 
-# %% ../../nbs/api/logs/files.ipynb #e2715a32
-_BAD_BYTE = "\udcff"  # no decoded text can hold this character
-_WRONG_ENCODING = (
-    "not {} text; save the file as UTF-8, or give a log's encoding with --encoding, such as cp1252"
-)
-
-
+# %% ../../nbs/api/logs/files.ipynb #491cb067
 def make_record(number: int, where: str, value: Any) -> Record:
     "The record of a parsed value, which has a problem unless it is an object."
     if isinstance(value, dict):
@@ -61,8 +55,6 @@ def make_record(number: int, where: str, value: Any) -> Record:
 
 
 def _parsed(number: int, where: str, text: str, line: int = 1) -> Record:
-    if _BAD_BYTE in text:
-        return Record(number, where, problem=_WRONG_ENCODING.format("utf-8"))
     try:
         return make_record(number, where, parse_json(text, line))
     except InputError as error:
@@ -93,8 +85,13 @@ def record_of(number: int, where: str, row: Any) -> Record:
     except (ValueError, TypeError, RecursionError) as error:
         return Record(number, where, problem=str(error))
 
-# %% ../../nbs/api/logs/files.ipynb #fd4506e2
-def _decoded(file: Any, encoding: str | None, bad_lines: int = 0) -> Iterator[str]:
+# %% ../../nbs/api/logs/files.ipynb #d40549aa
+_WRONG_ENCODING = (
+    "not {} text; save the file as UTF-8, or give a log's encoding with --encoding, such as cp1252"
+)
+
+
+def _decoded(file: Any, encoding: str | None) -> Iterator[str]:
     name = encoding or "utf-8"
     try:
         if not (codec := webencodings.lookup(name)):  # Python knows more names than the web does
@@ -104,17 +101,10 @@ def _decoded(file: Any, encoding: str | None, bad_lines: int = 0) -> Iterator[st
         raise InputError(f"unknown encoding {name!r}; --encoding takes a name such as cp1252") from None
     blocks = iter(partial(file.read1, 1 << 16), b"")
     pieces = (piece for block in blocks for piece in ([block] if block.isspace() else block.splitlines(True)))
-    decoder = webencodings.IncrementalDecoder(codec, errors="strict")
-    for piece in chain(pieces, [b""]):
-        try:
-            yield decoder.decode(piece, final=not piece)
-        except UnicodeError:
-            if (bad_lines := bad_lines - 1) < 0 or decoder.encoding.name != "utf-8":
-                raise InputError(_WRONG_ENCODING.format(name)) from None
-            decoder = webencodings.IncrementalDecoder(codec, errors="strict")
-            # Keep the line's quotes and separators, so that the records around it still parse.
-            outline = piece.decode("ascii", "replace").replace("\ufffd", _BAD_BYTE)
-            yield outline if _BAD_BYTE in outline else _BAD_BYTE + outline
+    try:
+        yield from webencodings.iter_decode(pieces, codec, errors="strict")[0]
+    except UnicodeError:
+        raise InputError(_WRONG_ENCODING.format(name)) from None
 
 
 def read_text(path: str | PathLike[str]) -> str:
@@ -127,7 +117,7 @@ def read_text(path: str | PathLike[str]) -> str:
     except InputError:
         raise InputError(f"{path}: not UTF-8 text; save the file as UTF-8") from None
 
-# %% ../../nbs/api/logs/files.ipynb #5300d050
+# %% ../../nbs/api/logs/files.ipynb #aded0c2a
 LONGEST_JSON = 256_000_000  # characters in a line, or in a JSON array or object that spans lines
 _LONGEST_GAP = 5_000_000  # characters of white space in a row
 
@@ -139,13 +129,11 @@ class _Lines:
         self.file, self.encoding = file, encoding
         self.number, self.unfinished = 1, ""  # where the reading stopped
         self.problem: str | None = None
-        self.has_bad_byte = False
 
     def __iter__(self) -> Iterator[Line]:
         line, gap = "", 0
         try:
-            for piece in _decoded(self.file, self.encoding, bad_lines=10):
-                self.has_bad_byte |= _BAD_BYTE in piece
+            for piece in _decoded(self.file, self.encoding):
                 if self.number == 1 and "\0" in piece[:4] and not line:  # UTF-16 without its mark
                     raise InputError(_WRONG_ENCODING.format(self.encoding or "utf-8"))
                 if (gap := gap + len(piece) if piece.isspace() else 0) > _LONGEST_GAP:
@@ -171,7 +159,7 @@ class _Lines:
         elif line:
             yield self.number, line
 
-# %% ../../nbs/api/logs/files.ipynb #524754a8
+# %% ../../nbs/api/logs/files.ipynb #d736a380
 def _joined(lines: Iterator[Line], source: _Lines) -> str:
     text = io.StringIO(newline=None)
     for _, line in lines:
@@ -198,14 +186,12 @@ def _indented(text: str, line: int) -> Iterator[Line]:
 
 def _from_rows(name: str, unit: str, rows: Iterator[Row]) -> Iterator[Record]:
     for row in rows:
-        if any(_BAD_BYTE in (text or "") for text in chain(row.fields, row.fields.values())):
-            row = Row(row.number, {}, _WRONG_ENCODING.format("utf-8"))
         if row.doubt:
             warnings.warn(f"{name}, line {row.number}: {row.doubt}", stacklevel=2)
         notes = (row.doubt,) if row.doubt else ()
         yield Record(row.number, f"{name}, {unit} {row.number}", dict(row.fields), row.problem, True, notes)
 
-# %% ../../nbs/api/logs/files.ipynb #7809dfde
+# %% ../../nbs/api/logs/files.ipynb #8ebff820
 def _text_records(name: str, source: _Lines, known: Known | None) -> Iterator[Record]:
     lines = iter(source)
     start, first = next((line for line in lines if not line[1].isspace()), (source.number, ""))
@@ -236,8 +222,6 @@ def _text_file(name: str, source: _Lines, known: Known | None) -> Iterator[Recor
                 yield from broken
                 broken.clear()
     except InputError:
-        if source.has_bad_byte and not source.problem:  # which is why the header was not recognised
-            raise InputError(_WRONG_ENCODING.format("utf-8")) from None
         if not source.problem:
             raise
     if source.problem:

@@ -6,7 +6,7 @@
 __all__ = ['GRAPH_FEATURES', 'sweep_rows', 'known_share', 'Case', 'sweep_cases', 'prompt_of', 'joint_rows', 'router_gain',
            'joint_claims']
 
-# %% ../../nbs/api/study/injection.ipynb #70085de2
+# %% ../../nbs/api/study/injection.ipynb #d490f9cf
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -33,7 +33,7 @@ from ..runs.store import Store, make_key
 from ..stats.bootstrap import Estimate
 from ..stats.contrast import auroc
 from .measure import Asker
-from .routing import routing_of
+from .survey import routing_of
 from ..tracing.method import TRACE_VERSION, Method
 from ..tracing.trace import trace
 
