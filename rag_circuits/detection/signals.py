@@ -5,8 +5,7 @@
 # %% auto #0
 __all__ = ['Signals', 'response_tape', 'token_signals', 'self_judge']
 
-# %% ../../nbs/api/detection/signals.ipynb #9d498740
-from collections.abc import Iterator
+# %% ../../nbs/api/detection/signals.ipynb #01bcbd41
 from typing import Any
 
 import numpy as np
@@ -23,7 +22,7 @@ from ..models.loading import Model
 from ..models.prompts import follow_up
 from ..tracing.backward import LayerPass, backward
 from ..tracing.bases import Neurons
-from ..tracing.targets import make_target, stream_without_passages
+from ..tracing.targets import LOGIT_ROWS, make_target, stream_without_passages
 
 # %% ../../nbs/api/detection/signals.ipynb #6ad9f963
 def response_tape(model: Model, prompt: Prompt, near: Tape | None = None) -> Tape:
@@ -36,24 +35,24 @@ def response_tape(model: Model, prompt: Prompt, near: Tape | None = None) -> Tap
         feed(tape, prompt.ids[len(tape.ids) : start])
     return record_prompt(model.network, prompt, tape, start=start)
 
-# %% ../../nbs/api/detection/signals.ipynb #b457b1c9
-_CHUNK = 128
-
-
-def _confidence(tape: Tape, prompt: Prompt, span: range, alone: Tensor | None) -> Iterator[dict[str, Tensor]]:
+# %% ../../nbs/api/detection/signals.ipynb #d3bcfce7
+def _confidence(tape: Tape, prompt: Prompt, span: range, alone: Tensor | None) -> dict[str, Tensor]:
     "The confidence signals, a chunk at a time. `alone` is the last residual stream without the passages."
-    network = tape.network
+    network, names = tape.network, ("log_prob", "regret", "entropy", "log_prob_alone", "divergence")
     stream = tape.stream(len(network.blocks), span.start - 1)[: len(span)]
     ids = torch.tensor(prompt.ids[span.start : span.stop], device=network.device)[:, None]
-    for rows in (slice(top, top + _CHUNK) for top in range(0, len(span), _CHUNK)):
+    # Made first: small results kept between the chunks would stop the allocator from reusing their memory.
+    found = {name: torch.empty(len(span), device=network.device) for name in names}
+    for rows in (slice(top, top + LOGIT_ROWS) for top in range(0, len(span), LOGIT_ROWS)):
         every = network.logits(stream[rows]).log_softmax(-1)
-        chosen, probabilities = every.gather(1, ids[rows])[:, 0], every.exp()
-        found = {"log_prob": chosen, "regret": every.amax(-1) - chosen}
-        found["entropy"] = -(probabilities * every).sum(-1)
+        found["log_prob"][rows], probabilities = every.gather(1, ids[rows])[:, 0], every.exp()
+        found["regret"][rows] = every.amax(-1) - found["log_prob"][rows]
+        found["entropy"][rows] = -(probabilities * every).sum(-1)
         without = every if alone is None else network.logits(alone[rows]).log_softmax(-1)
-        found["log_prob_alone"] = without.gather(1, ids[rows])[:, 0]
-        found["divergence"] = every.sub_(without).mul_(probabilities).sum(-1)
-        yield found
+        found["log_prob_alone"][rows] = without.gather(1, ids[rows])[:, 0]
+        found["divergence"][rows] = every.sub_(without).mul_(probabilities).sum(-1)
+        del every, probabilities, without
+    return found
 
 # %% ../../nbs/api/detection/signals.ipynb #0fc41c6b
 def _attention(tape: Tape, passages: Tensor, span: range) -> dict[str, Tensor]:
@@ -84,7 +83,7 @@ def _flow(tape: Tape, prompt: Prompt, regions: Tensor, span: range) -> dict[str,
     read = from_prompt.mul_(regions[: span.start, 0])
     return {"routes": torch.stack(layers, 1), "peak": read.amax(-1), "moved": read.abs_().sum(-1)}
 
-# %% ../../nbs/api/detection/signals.ipynb #c5f1f724
+# %% ../../nbs/api/detection/signals.ipynb #1d9951eb
 Signals = dict[str, NDArray[Any]]  # each array has a row for each token of the response
 
 
@@ -100,10 +99,7 @@ def token_signals(
     marks = np.array(prompt.regions)[:, None] == np.array(kinds)
     regions = torch.tensor(marks, dtype=torch.float32, device=tape.network.device)
     compare = Region.PASSAGE in prompt.regions and not forward_only
-    chunks = [
-        *_confidence(tape, prompt, span, stream_without_passages(tape, prompt, span) if compare else None)
-    ]
-    found = {name: torch.cat([chunk[name] for chunk in chunks]) for name in chunks[0]}
+    found = _confidence(tape, prompt, span, stream_without_passages(tape, prompt, span) if compare else None)
     found |= _attention(tape, regions[:, 0], span)
     found["hidden"] = tape.stream(round(len(tape.network.blocks) * 2 / 3), span.start)[: len(span)]
     if forward_only:
