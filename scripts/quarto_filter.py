@@ -27,7 +27,11 @@ def statements(source: str) -> list[ast.stmt]:
 
 
 def only_imports(source: str) -> bool:
-    body = statements(source)
+    body = [
+        inner
+        for node in statements(source)
+        for inner in (node.body if isinstance(node, ast.If) and not node.orelse else [node])
+    ]  # looking inside `if TYPE_CHECKING:`
     return bool(body) and all(isinstance(node, ast.Import | ast.ImportFrom) for node in body)
 
 

@@ -67,16 +67,12 @@ def test_spread_passes_on_a_finished_chunk_before_an_earlier_one():
     assert found[1][0] == 0 and "division by zero" in str(found[1][1])
 
 
-@pytest.mark.parametrize(("ordered", "expected"), [(True, [0, 1, 2, 3]), (False, [1, 2, 3, 0])])
-def test_a_slow_chunk_holds_back_only_an_ordered_map(monkeypatch, ordered, expected):
+def test_a_slow_chunk_holds_back_no_other(monkeypatch):
     "The stand-in for Ray always finishes the newest chunk first."
     ray = SimpleNamespace(put=lambda f: f, wait=lambda running: (running[-1:], []), get=lambda result: result)
     worker = SimpleNamespace(run=SimpleNamespace(remote=lambda function, chunk: function(chunk)))
     monkeypatch.setattr("rag_circuits.runs.executors._pool", lambda *_: (ray, [worker, worker]))
-    if ordered:
-        assert list(Executor("ray").map(str, range(4))) == [str(n) for n in expected]
-    else:
-        assert list(Executor("ray").as_completed(str, range(4))) == [(n, str(n)) for n in expected]
+    assert list(Executor("ray").as_completed(str, range(4))) == [(n, str(n)) for n in (1, 2, 3, 0)]
 
 
 def test_the_map_keeps_order_and_computes_only_what_is_missing(store):

@@ -19,7 +19,8 @@ from rag_circuits.models.grading import Judge
 from rag_circuits.models.prompts import Style, build_prompt
 from rag_circuits.report.agreement import metric_agreement, run_agreement, share_agreement
 from rag_circuits.stats.bootstrap import Estimate
-from rag_circuits.stats.contrast import auroc_verdict
+from rag_circuits.stats.contrast import AUROC_EFFECT
+from rag_circuits.stats.contrast import verdict as decide
 from rag_circuits.study.blame import blame_table, measure_blame
 from rag_circuits.study.measure import Asker, measure
 from rag_circuits.study.results import describe_source, load_results, save_results
@@ -181,9 +182,8 @@ def test_two_runs_are_measured_only_where_their_responses_match():
 )
 def test_verdicts(low, high, direction, p, smaller, verdict):
     estimate = Estimate((low + high) / 2, low, high, 200)
-    assert auroc_verdict(estimate, direction=direction, corrected_p=p, smaller_class=smaller).startswith(
-        verdict
-    )
+    claim = {"null": 0.5, "effect": AUROC_EFFECT, "direction": direction}
+    assert decide(estimate, **claim, corrected_p=p, smaller_class=smaller).startswith(verdict)
 
 
 def test_a_model_judge_labels_the_rows_and_is_on_record(tiny_chat):

@@ -66,24 +66,21 @@ def _pool(address: str, workers: int, cache_folder: str | None) -> tuple[Any, li
     environment = {"TQDM_DISABLE": "1"} | ({"RAG_CIRCUITS_CACHE": cache_folder} if cache_folder else {})
     return ray, [actor.remote(environment) for _ in range(workers)]
 
-# %% ../../nbs/api/runs/executors.ipynb #58e420ab
+# %% ../../nbs/api/runs/executors.ipynb #bca70e7c
 def _ray_map(
-    function: Callable[[Any], Any], chunks: Iterable[Any], address: str, workers: int, ordered: bool
+    function: Callable[[Any], Any], chunks: Iterable[Any], address: str, workers: int
 ) -> Iterator[tuple[int, Any]]:
     "Each chunk's number and result, computed on a Ray cluster."
     ray, actors = _pool(address, workers, os.environ.get("RAG_CIRCUITS_CACHE"))
-    shared, waiting, idle, due = ray.put(function), enumerate(chunks), list(actors), 0
+    shared, waiting, idle = ray.put(function), enumerate(chunks), list(actors)
     running: dict[Any, tuple[int, Any]] = {}
-    done: dict[int, Any] = {}
+    done: list[tuple[int, Any]] = []
     while True:
-        while idle and len(done) < 4 * len(actors) and (entry := next(waiting, None)):
+        while idle and (entry := next(waiting, None)):
             running[idle[-1].run.remote(shared, entry[1])] = entry[0], idle[-1]
             idle.pop()
-        if done and not ordered:
-            yield done.popitem()
-        elif due in done:
-            yield due, done.pop(due)
-            due += 1
+        if done:  # only now, so that its worker already has the next chunk
+            yield done.pop()
         elif not running:
             return
         else:
@@ -91,14 +88,14 @@ def _ray_map(
             number, actor = running.pop(ready)
             idle.append(actor)
             try:
-                done[number] = ray.get(ready)
+                done.append((number, ray.get(ready)))
             except ray.exceptions.RayTaskError as error:
                 raise error.cause from error
             except ray.exceptions.RayError as error:
                 cause = "a Ray worker kept dying, perhaps out of memory: try fewer --workers"
                 raise RagCircuitsError(f"{cause}. Finished results are saved in the cache") from error
 
-# %% ../../nbs/api/runs/executors.ipynb #bcd04f55
+# %% ../../nbs/api/runs/executors.ipynb #27d647da
 _VARIABLE = "RAG_CIRCUITS_EXECUTOR"
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
@@ -137,19 +134,13 @@ class Executor:
         "The items that belong to this shard."
         return islice(items, self.shard - 1, None, self.shards)
 
-    def map(self, function: Callable[[_Item], _Result], chunks: Iterable[_Item]) -> Iterator[_Result]:
-        "Apply `function` to each chunk, and yield the results in the chunks' order."
-        if self.kind == "serial":
-            return map(function, chunks)
-        return (result for _, result in _ray_map(function, chunks, self.address, self.workers, ordered=True))
-
     def as_completed(
         self, function: Callable[[_Item], _Result], chunks: Iterable[_Item]
     ) -> Iterator[tuple[int, _Result]]:
         "Apply `function` to each chunk, and yield the chunk's number and result as soon as it finishes."
         if self.kind == "serial":
             return enumerate(map(function, chunks))
-        return _ray_map(function, chunks, self.address, self.workers, ordered=False)
+        return _ray_map(function, chunks, self.address, self.workers)
 
 # %% ../../nbs/api/runs/executors.ipynb #9a074373
 def chunked(items: Iterable[_Item], size: int) -> Iterator[list[_Item]]:

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['AUROC_EFFECT', 'auroc', 'auroc_difference', 'Contrast', 'contrast', 'curve_point', 'combination', 'ratio',
-           'unpaired_difference', 'verdict', 'auroc_verdict', 'holm']
+           'unpaired_difference', 'verdict', 'holm']
 
 # %% ../../nbs/api/stats/contrast.ipynb #912950ab
 import math
@@ -204,7 +204,7 @@ def unpaired_difference(first: Estimate, second: Estimate) -> Estimate:
     ]
     return average(scaled, null=0)
 
-# %% ../../nbs/api/stats/contrast.ipynb #dfe88f3a
+# %% ../../nbs/api/stats/contrast.ipynb #455a35c8
 AUROC_EFFECT = 0.06
 _SMALLEST_CLASS, _LEVEL = 20, 0.05
 _Z_LEVEL, _Z_POWER = 1.96, 0.84
@@ -233,18 +233,6 @@ def verdict(
     error = (estimate.high - estimate.low) / (2 * _Z_LEVEL)
     needed = max(estimate.n + 1, estimate.n * (error * (_Z_LEVEL + _Z_POWER) / effect) ** 2)
     return f"inconclusive (needs N = {50 * math.ceil(needed / 50):,})"
-
-
-def auroc_verdict(
-    auroc: Estimate,
-    *,
-    direction: int,  # 1 if the claim is an AUROC above 0.5, and -1 if below
-    corrected_p: float,  # from `holm`
-    smaller_class: int,  # the number of answers in the smaller class
-) -> str:
-    "The verdict on a claim that a metric is higher, or lower, for correct answers."
-    claim = {"null": 0.5, "effect": AUROC_EFFECT}
-    return verdict(auroc, **claim, direction=direction, corrected_p=corrected_p, smaller_class=smaller_class)
 
 # %% ../../nbs/api/stats/contrast.ipynb #876ba1be
 def holm(p_values: ArrayLike) -> NDArray[np.float64]:
