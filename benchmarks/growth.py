@@ -2,6 +2,7 @@
 
 The model is tiny and random, so any waste around it shows. The peer is Hugging Face's forward pass over the
 same tokens, with the answer's logits. Each case has a logged prompt, and runs with an empty cache.
+Loading the model is most of a small case's time, so the same work is also timed with the model loaded.
 """
 
 import io
@@ -18,6 +19,7 @@ import harness
 import pandas as pd
 import torch
 
+import rag_circuits as rc
 from rag_circuits.cli.main import main
 from rag_circuits.core.prompt import Region
 from rag_circuits.data.chains import make_chains
@@ -45,6 +47,11 @@ def explain(log: Path, folder: Path) -> None:
         assert main([*map(str, arguments), "--out", str(log.parent / "out")]) == 0
 
 
+def explain_loaded(log: Path, model) -> None:
+    os.environ["RAG_CIRCUITS_CACHE"] = mkdtemp(dir=log.parent)
+    rc.explain_log(model, log).save(log.parent / "out")
+
+
 parser = harness.parser(__doc__, "HuggingFaceTB/SmolLM2-135M-Instruct")  # lends its tokenizer
 parser.add_argument("--rounds", type=int, default=3)
 args, rows = parser.parse_args(), []
@@ -58,7 +65,8 @@ with TemporaryDirectory() as scratch, torch.no_grad():
         forward = partial(model.hf, torch.tensor([prompt.ids]), logits_to_keep=logits)
         with harness.peak_memory(model) as memory:
             explain(log, tiny)
-        rounds = harness.take_turns({"explain": partial(explain, log, tiny), "forward": forward}, args.rounds)
+        jobs = {"explain": partial(explain, log, tiny), "loaded": partial(explain_loaded, log, model)}
+        rounds = harness.take_turns(jobs | {"forward": forward}, args.rounds)
         times = {f"{job}_seconds": statistics.median(r[job] for r in rounds) for job in rounds[0]}
         rows.append(
             {"grows": grows, "size": size, "tokens": len(prompt), **times, "peak_gb": memory["peak"] / 1e9}

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['answer_key', 'responses', 'closed_book_answers', 'CachedAnswer', 'cached_traces', 'labelled_answers']
 
-# %% ../../nbs/api/explainer/cache.ipynb #3ea2fe89
+# %% ../../nbs/api/explainer/cache.ipynb #c282025f
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
 from typing import Any
@@ -13,7 +13,8 @@ from typing import Any
 from ..core.credit import AnswerSources, Credit
 from ..core.errors import Failure, InputError
 from ..core.example import Example
-from ..core.graph import Graph, make_edges, make_nodes
+from ..core.graph import Graph
+from ..core.graph_files import pack_graph, unpack_graph
 from ..core.own_prompts import own_conversation
 from ..core.prompt import Control, Prompt
 from ..core.resources import Arrays
@@ -86,32 +87,26 @@ def closed_book_answers(model: Model, examples: Sequence[Example]) -> Iterator[t
         store.put(key, {"answer": answer})
         yield number, answer
 
-# %% ../../nbs/api/explainer/cache.ipynb #78836f14
+# %% ../../nbs/api/explainer/cache.ipynb #c81d57d0
 _CREDIT = ("embedding", "bias", "error")
+_LAYOUT = 1  # of an entry; it rises when `_pack` changes
 
 
 def _pack(traced: Trace, graph: Graph) -> tuple[dict[str, Any], Arrays]:
-    record = {"prompt": traced.credit.prompt.to_dict(), "target": traced.credit.target}
-    arrays = {f"credit.{name}": getattr(traced.credit, name) for name in _CREDIT}
-    for part, table in [("nodes", graph.nodes), ("edges", graph.edges)]:
-        arrays |= {f"{part}.{name}": table[name] for name in table.dtype.names or ()}
-    if traced.sources:
-        arrays |= {f"sources.{name}": rows for name, rows in asdict(traced.sources).items()}
-    return record | {"info": graph.info, "log_prob": traced.log_prob}, arrays
+    header, arrays = pack_graph(graph)
+    arrays |= {name: getattr(traced.credit, name) for name in _CREDIT}
+    arrays |= asdict(traced.sources) if traced.sources else {}
+    return header | {"target": traced.credit.target, "log_prob": traced.log_prob}, arrays
 
 
 def _unpack(record: dict[str, Any], arrays: Arrays) -> Trace:
-    def part(name: str) -> dict[str, Any]:
-        return {key.partition(".")[2]: array for key, array in arrays.items() if key.startswith(f"{name}.")}
+    graph = unpack_graph(record, arrays)
+    assert graph.prompt is not None
+    credit = Credit(graph.prompt, record["target"], *(arrays[name] for name in _CREDIT))
+    sources = AnswerSources(arrays["sentences"], arrays["tokens"]) if "tokens" in arrays else None
+    return Trace(credit, graph, graph, record["log_prob"], sources)
 
-    prompt = Prompt.from_dict(record["prompt"])
-    graph = Graph(make_nodes(**part("nodes")), make_edges(**part("edges")), prompt, record["info"])
-    sources = AnswerSources(**part("sources")) if part("sources") else None
-    return Trace(
-        Credit(prompt, record["target"], **part("credit")), graph, graph, record["log_prob"], sources
-    )
-
-# %% ../../nbs/api/explainer/cache.ipynb #488f2426
+# %% ../../nbs/api/explainer/cache.ipynb #8655d6f4
 class CachedAnswer:
     "Gives the traces and the risk features of one response, from the cache where it can."
 
@@ -132,7 +127,7 @@ class CachedAnswer:
             method=replace(method, share=1.0, max_edges=method.listed_edges) if keep_unpruned else method,
             options=options | {"transcoders": None if coders is None else coders.fingerprint},
             unpruned=keep_unpruned,
-            version=TRACE_VERSION,
+            version=[TRACE_VERSION, _LAYOUT],
         )
         if saved := (store := Store("traces")).get_arrays(key):
             found = _unpack(*saved)
