@@ -104,7 +104,7 @@ class _Wording:
             "covered": self.covered,
         }
 
-# %% ../../nbs/api/detection/features.ipynb #ed330292
+# %% ../../nbs/api/detection/features.ipynb #7dffcdfb
 def risk_features(prompt: Prompt, signals: Signals) -> Features:
     "The features of the whole response in row 0, and of each of its sentences in the rows after."
     span, wording, rows = response_span(prompt), _Wording(prompt), []
@@ -119,7 +119,7 @@ def read_features(model: Model, prompt: Prompt, near: Tape | None = None) -> Fea
     "Run the model on an answered prompt for its `risk_features`. A tape of a similar prompt saves work."
     recorded = near is not None and near.keep != "cache" and not near.first and near.ids == list(prompt.ids)
     tape = near if near is not None and recorded else response_tape(model, prompt, near)
-    return risk_features(prompt, token_signals(tape, prompt))
+    return risk_features(prompt, token_signals(tape, prompt, every_layer=True))
 
 # %% ../../nbs/api/detection/features.ipynb #a996b5fd
 def _output_columns(model: Model, tape: Tape, prompt: Prompt) -> dict[str, Any]:

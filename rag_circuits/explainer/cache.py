@@ -106,7 +106,7 @@ def _unpack(record: dict[str, Any], arrays: Arrays) -> Trace:
     sources = AnswerSources(arrays["sentences"], arrays["tokens"]) if "tokens" in arrays else None
     return Trace(credit, graph, graph, record["log_prob"], sources)
 
-# %% ../../nbs/api/explainer/cache.ipynb #8655d6f4
+# %% ../../nbs/api/explainer/cache.ipynb #9d4b5f91
 class CachedAnswer:
     "Gives the traces and the risk features of one response, from the cache where it can."
 
@@ -147,7 +147,9 @@ class CachedAnswer:
         prompt = self._response.prompt
         if self.tape is None or self.tape.keep == "cache":  # no trace has recorded the whole prompt
             self.tape = response_tape(self._model, prompt, self.tape or near)
-        store.put_arrays(key, {}, features := risk_features(prompt, token_signals(self.tape, prompt)))
+        store.put_arrays(
+            key, {}, features := risk_features(prompt, token_signals(self.tape, prompt, every_layer=True))
+        )
         return features
 
 # %% ../../nbs/api/explainer/cache.ipynb #e4f3bda6

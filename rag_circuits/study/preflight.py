@@ -6,7 +6,7 @@
 __all__ = ['PASSES', 'models_of', 'Requirements', 'requirements_of', 'unmet', 'fetch', 'prompt_tokens', 'passes_of', 'shape_of',
            'memory_of']
 
-# %% ../../nbs/api/study/preflight.ipynb #e3190e1b
+# %% ../../nbs/api/study/preflight.ipynb #23935af7
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -15,7 +15,8 @@ from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
 from ..core.errors import InputError, ModelError
-from ..data.benchmarks import BENCHMARKS, benchmark_files, load_ragtruth
+from ..data.benchmarks import BENCHMARKS, benchmark_files
+from ..data.labelled import load_ragtruth
 from ..models.hub import describe_model, fetch_model, unavailable
 from .profiles import Step
 

@@ -94,7 +94,7 @@ def _dot(a: Tensor, b: Tensor) -> Tensor:
 def _fill(matrix: Tensor, start: int, strip: FlowStrip) -> None:
     matrix[strip.targets.start - start : strip.targets.stop - start, strip.sources] = strip.values
 
-# %% ../../nbs/api/tracing/backward.ipynb #eb2e18c6
+# %% ../../nbs/api/tracing/backward.ipynb #ba09dde8
 @torch.no_grad()
 def backward(
     tape: Tape,
@@ -105,6 +105,7 @@ def backward(
     watch_flow: Sequence[FlowWatcher] = (),  # called with each strip of flow, before the layer's `watch`
     flow: bool = False,  # also collect each layer's strips into one matrix, `LayerPass.flow`
     start: int = 0,  # leave out the earlier positions; credit never moves forward, so the rest is exact
+    lowest: int = 0,  # stop at this block, whose input then counts as the embedding
 ) -> Sources:
     "Run the linearised model backward from the target."
     length, at = len(tape.ids) - start, target.positions - start
@@ -112,7 +113,7 @@ def backward(
     gradient.index_add_(0, at, target.weights[:, None] * target.directions)
     bias = gradient.new_zeros(length).index_add_(0, at, target.weights * target.offsets)
     error, skip = torch.zeros_like(bias), int(at.min()) // _STRIP * _STRIP
-    for layer, block in reversed(list(enumerate(tape.network.blocks))):
+    for layer, block in reversed(list(enumerate(tape.network.blocks))[lowest:]):
         state = tape.state(layer, start)
         units = basis(layer, block.mlp, state)
         effects = units.effects(gradient)
@@ -134,7 +135,7 @@ def backward(
         gradient += through_attention
         bias += attention_bias
         del state, units, effects, through_units, through_attention, moved, readers  # free them first
-    return Sources(_dot(gradient, tape.stream(0, start)), bias, error)
+    return Sources(_dot(gradient, tape.stream(lowest, start)), bias, error)
 
 # %% ../../nbs/api/tracing/backward.ipynb #0b7d7e49
 def pass_back(tape: Tape, response: Target, basis: Basis) -> Tensor:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Trace', 'finish_graph', 'trace']
 
-# %% ../../nbs/api/tracing/trace.ipynb #b47f31dd
+# %% ../../nbs/api/tracing/trace.ipynb #e1cd5ada
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import partial
@@ -30,7 +30,15 @@ from .direct import DirectGraph
 from .feature import StrongestUnits, feature_graph, feature_graph_by_influence
 from .flow import FlowGraph, ResponseFlow
 from .method import Method
-from .targets import Target, grounded_target, make_target, next_target, span_target
+from rag_circuits.tracing.targets import (
+    Predictions,
+    Target,
+    grounded_target,
+    make_target,
+    next_target,
+    predict,
+    span_target,
+)
 from ..transcoders.sets import TranscoderSet
 
 # %% ../../nbs/api/tracing/trace.ipynb #b79895b4
@@ -44,7 +52,7 @@ class Trace:
     log_prob: float  # the summed log-probability of the target's tokens
     sources: AnswerSources | None = None  # of each sentence and token, if they were asked for
 
-# %% ../../nbs/api/tracing/trace.ipynb #62702f1d
+# %% ../../nbs/api/tracing/trace.ipynb #40d2edb8
 def _contrast(model: Model, tape: Tape, prompt: Prompt, gold: str | None) -> Target:
     if not gold or not prompt.final:
         raise InputError("the target 'contrast' needs a final answer and a gold answer")
@@ -70,14 +78,21 @@ def _span(prompt: Prompt, method: Method, span: Sequence[int] | None) -> Sequenc
 
 
 def _choose_target(
-    model: Model, tape: Tape, prompt: Prompt, method: Method, span: Sequence[int] | None, gold: str | None
+    model: Model,
+    tape: Tape,
+    prompt: Prompt,
+    method: Method,
+    span: Sequence[int] | None,
+    gold: str | None,
+    predictions: Predictions | None,
 ) -> Target:
     if span is None and method.target == "next":
         return next_target(tape)
     if span is None and method.target == "contrast":
         return _contrast(model, tape, prompt, gold)
     if span is None and method.target == "grounded":
-        return grounded_target(tape, prompt, _span(prompt, method, span))
+        span = _span(prompt, method, span)
+        return grounded_target(predictions or predict(tape, prompt), span)
     return span_target(tape, _span(prompt, method, span))
 
 # %% ../../nbs/api/tracing/trace.ipynb #b484026c
@@ -171,7 +186,7 @@ def _sources(
         flow.tokens() if flow and by_token else none.astype(np.float16),
     )
 
-# %% ../../nbs/api/tracing/trace.ipynb #c786be78
+# %% ../../nbs/api/tracing/trace.ipynb #7d46fe72
 @torch.no_grad()
 def trace(
     model: Model,
@@ -184,6 +199,7 @@ def trace(
     watch: Sequence[Callable[[LayerPass], None]] = (),  # called for each layer, as in `backward`
     by_token: bool = False,  # also find the sources of each token of the response
     by_sentence: bool = False,  # also find the sources of each sentence of the response
+    predictions: Predictions | None = None,  # from `predict`, if they have been read already
 ) -> Trace:
     "Find each token's credit for the answer, and the attribution graph behind it."
     method, basis = method or Method(), _basis(model, method or Method(), transcoders)
@@ -191,9 +207,9 @@ def trace(
     if method.cut_passages:
         if span is not None:
             raise InputError("cut_passages changes the tokens' positions, so it can't be used with `span`")
-        prompt, tape = _without_passages(prompt), None
+        prompt, tape, predictions = _without_passages(prompt), None, None
     tape = record_prompt(model.network, prompt, tape)
-    asked = _choose_target(model, tape, prompt, method, span, gold)
+    asked = _choose_target(model, tape, prompt, method, span, gold, predictions)
     target, passed = (
         _passed_back(tape, prompt, _span(prompt, method, span), basis) if method.pass_back else (asked, 0.0)
     )
