@@ -450,7 +450,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                       'rag_circuits/data/labelled.py'),
                                             'rag_circuits.data.labelled._records': ( 'api/data/labelled.html#_records',
                                                                                      'rag_circuits/data/labelled.py'),
-                                            'rag_circuits.data.labelled._unmarked': ( 'api/data/labelled.html#_unmarked',
+                                            'rag_circuits.data.labelled._versions': ( 'api/data/labelled.html#_versions',
                                                                                       'rag_circuits/data/labelled.py'),
                                             'rag_circuits.data.labelled.load_edits': ( 'api/data/labelled.html#load_edits',
                                                                                        'rag_circuits/data/labelled.py'),

@@ -5,13 +5,15 @@
 # %% auto #0
 __all__ = ['Folder', 'Record', 'load_ragtruth', 'load_edits']
 
-# %% ../../nbs/api/data/labelled.ipynb #2a94a6b1
+# %% ../../nbs/api/data/labelled.ipynb #b18a2afc
 import json
 import os
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
+from random import Random
 from typing import Any
 
 from ..core.errors import InputError, require_choice
@@ -99,44 +101,56 @@ def load_ragtruth(task: str = "qa", split: str = "train", folder: Folder = None)
     wanted = (record for record in records if record["split"] == split)
     return _examples("RAGTruth", wanted, lambda record: _ragtruth(task, record))
 
-# %% ../../nbs/api/data/labelled.ipynb #e4649a62
-_MARK = re.compile("⟦(.*?)(?:→(.*?))?⟧", re.DOTALL)
+# %% ../../nbs/api/data/labelled.ipynb #7bc79fbc
+_MARK = re.compile(r"⟦(.*?)\|(>?)(.*?)⟧", re.DOTALL)
 
 
-def _unmarked(text: str) -> tuple[str, list[dict[str, Any]]]:
-    spans = []
+def _versions(answer: Record) -> Iterator[tuple[str, str, list[dict[str, Any]]]]:
+    "An answer as written and with each of its edits, each with its cause and its spans."
+    text = answer["text"]
+    if plain := _MARK.sub(r"\1", text):
+        yield plain, answer.get("cause", "none"), []
     for mark in _MARK.finditer(text):
-        start = len(_MARK.sub(r"\1", text[: mark.start()]))
-        kind = "contradicted" if mark[2] else "unsupported"
-        spans.append({"start": start, "end": start + len(mark[1]), "kind": kind, "expected": mark[2]})
-    return _MARK.sub(r"\1", text), spans
+        (right, borrowed, wrong), before = mark.groups(), _MARK.sub(r"\1", text[: mark.start()])
+        span = {"start": len(before), "end": len(before + wrong), "expected": right or None}
+        span["kind"] = "contradicted" if right else "unsupported"
+        cause = "distractor" if borrowed else "contradiction" if right else "invented"
+        yield before + wrong + _MARK.sub(r"\1", text[mark.end() :]), cause, [span]
+
+# %% ../../nbs/api/data/labelled.ipynb #4b53fa2d
+_PASSAGES = (1, 2, 3, 3, 4, 4, 5, 5, 8, 20)
+_SYSTEM = "You are a helpful assistant. Answer from the documents, and say so if they don't have the answer."
+_TEMPLATE = OwnPrompt((("system", f"{_SYSTEM}\n\n{{context}}"), ("user", "{question}")), template=True)
 
 
-def _edits(record: Record) -> Iterator[Example]:
-    passages = tuple(map(Passage, record["passages"]))
-    history = tuple(Turn(turn["role"], turn["content"]) for turn in record.get("history", ()))
-    for number, answer in enumerate(record["answers"], 1):
-        text, spans = _unmarked(answer["text"])
-        about = {"benchmark": "edits", "spans": spans, "conflict": record.get("conflict")}
-        about |= {"matches_gold": answer["correct"], "cause": answer["cause"]}
-        id, group = f"{record['id']}-{number}", record["id"]
-        yield Example(
-            id,
-            record["question"],
-            passages,
-            text,
-            record["gold"],
-            history=history,
-            group=group,
-            metadata=about,
-        )
+def _edits(record: Record, others: Sequence[Record]) -> Iterator[Example]:
+    group, own, draw = record["id"], record["passages"], Random(stable_hash(record["id"]))
+    far = [other["passages"][0] for other in others if other["id"].split("-")[0] != group.split("-")[0]]
+    texts = own + draw.sample(far, max(draw.choice(_PASSAGES) - len(own), 0))
+    if not any("[1]" in answer["text"] or "[2]" in answer["text"] for answer in record["answers"]):
+        draw.shuffle(texts)
+    history = tuple(map(Turn, ("user", "assistant"), record.get("history", ())))
+    asked = Example(
+        group,
+        record["question"],
+        tuple(map(Passage, texts)),
+        gold=record["gold"],
+        history=history,
+        group=group,
+    )
+    asked = draw.choice([asked, replace(asked, system=_SYSTEM), replace(asked, prompt=_TEMPLATE)])
+    outdated = texts.index(own[record["outdated"]]) if "outdated" in record else None
+    versions = (version for answer in record["answers"] for version in _versions(answer))
+    for number, (text, cause, spans) in enumerate(versions, 1):
+        about = {"benchmark": "edits", "spans": spans, "cause": cause, "outdated": outdated}
+        yield replace(asked, id=f"{group}-{number}", answer=text, metadata=about)
 
 
 def load_edits(split: str = "train") -> list[Example]:
     "The model-written answers of the split `train` or `test`."
     require_choice("split", split, ("train", "test"))
     records = _records("edits", bundled("data/edits"))
-    wanted = (
+    wanted = [
         record for record in records if (stable_hash("edits", record["id"]) % 5 == 0) == (split == "test")
-    )
-    return _examples("the edits", wanted, _edits)
+    ]
+    return _examples("the edits", iter(wanted), lambda record: _edits(record, wanted))
