@@ -70,11 +70,14 @@ def names_in(text: str) -> list[str]:
     runs = groupby(words, key=lambda word: word[0].isupper() or word in _JOINERS)
     return list(dict.fromkeys(" ".join(name) for named, run in runs if named and (name := _trimmed([*run]))))
 
-# %% ../../nbs/api/core/text.ipynb #fc14eed0
+# %% ../../nbs/api/core/text.ipynb #3d87299d
 # Quotation marks and citations stay with their sentence.
-_CLOSING = r"""[\p{Pe}\p{Pf}"']*(?:\s?\[\d+(?:, ?\d+)*\])*"""
-_ABBREVIATIONS = r"Mrs?|Ms|Dr|Prof|St|Mt|Jr|Sr|Nr|vs|Inc|Ltd|Co|Fig|ca|approx|e\.g|i\.e|z\.B"
-_SHORTENED = rf"\b(?:\p{{Lu}}|{_ABBREVIATIONS})|(?:^|\n) *\d{{1,2}}"
+_CLOSING = r"""[\p{Pe}\p{Pf}"'*_]*(?:\s?[\[【]\^?\p{L}{0,8}[ :_#]?\d+(?:, ?\d+)*[\]】])*"""
+_ABBREVIATIONS = (
+    r"Mrs?|Ms|Dr|Prof|Gov|Sen|Rep|Rev|Gen|Col|Capt|Lt|Sgt|St|Mt|Ave|Rd|Blvd|Jr|Sr|Nr|vs|Inc|Ltd|Co|Corp|Dept"
+    r"|Fig|ca|approx|e\.g|i\.e|z\.B|(?:No|Vol|Art|Sec|Ch|pp?|Jan|Feb|Aug|Sept?|Oct|Nov|Dec)(?=\. \d)"
+)
+_SHORTENED = rf"\b(?:(?<!°|\d )\p{{Lu}}|{_ABBREVIATIONS})|(?:^|\n) *\d{{1,2}}"
 _END = regex.compile(
     rf"(?<!{_SHORTENED})(?<!\.)\.++{_CLOSING}\s++(?!\p{{Ll}})"
     rf"|(?<![!?])[!?]++{_CLOSING}(?:\s++(?!\p{{Ll}})|(?=[\p{{Han}}\p{{Hiragana}}\p{{Katakana}}]))"
