@@ -113,7 +113,7 @@ def _entailment(grounds: Grounds, found: Inference) -> WordFeatures:
         "entailment.claim": np.tile(found.summary, (count, 1)),
     }
 
-# %% ../../nbs/api/checking/features.ipynb #98ae43d1
+# %% ../../nbs/api/checking/features.ipynb #b96d716c
 def preferred(reading: Reading, signals: Signals, row: int, decode: Callable[[int], str]) -> str:
     "How the model would rather have written a word, as far as the token that it most objects to."
     assert reading.prompt is not None
@@ -126,12 +126,7 @@ def preferred(reading: Reading, signals: Signals, row: int, decode: Callable[[in
 
 
 def _has_correction(grounds: Grounds, choice: str) -> bool:
-    others = (
-        word
-        for n in grounds.chosen
-        for word in reading.facts.all[n].words
-        if word.content or word.term == "not"
-    )
+    others = (word for word in grounds.offered if word.content or word.term == "not")
     begun = (word for word in others if choice and word.text.casefold().startswith(choice))
     return any(not any(word.same(own) for own in grounds.claim.words) for word in begun)
 
