@@ -5,11 +5,10 @@
 # %% auto #0
 __all__ = ['passages_read', 'Grounds', 'Reading', 'tokens_of']
 
-# %% ../../nbs/api/checking/reading.ipynb #a92df6a9
+# %% ../../nbs/api/checking/reading.ipynb #6a64b857
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from difflib import SequenceMatcher
 from functools import cached_property
 from itertools import groupby
 from typing import Any
@@ -19,9 +18,10 @@ from numpy.typing import NDArray
 
 from .claims import Claim, claims_in
 from .facts import Fact, Facts
-from .words import Word, read_words
+from .words import Alignment, Word, align, read_words, respelled
 from ..core.credit import response_span
 from ..core.example import Example, Passage
+from ..core.findings import Evidence
 from ..core.own_prompts import sent_passages, unmatched_text
 from ..core.prompt import Prompt, Region
 
@@ -39,7 +39,7 @@ def passages_read(example: Example) -> list[Passage]:
         return list(sent)
     return [*map(_as_sent, example.passages, sent), Passage(unmatched_text(example))]
 
-# %% ../../nbs/api/checking/reading.ipynb #5aa9dde4
+# %% ../../nbs/api/checking/reading.ipynb #f1e8ddb5
 @dataclass(frozen=True, eq=False)
 class Grounds:
     "A claim, and the facts to check it against."
@@ -64,26 +64,13 @@ class Grounds:
     @cached_property
     def hypothesis(self) -> tuple[str, list[tuple[int, int]]]:
         "The claim with each value spelled as its facts spell it, and the places of its words in that."
-        text, places, at = self.claim.text, [], 0
-        for word in self.claim.words:
-            alike = (
-                o for o in self.offered if o.value and word.value and o.value.measure == word.value.measure
-            )
-            spelled = next((o.text for o in alike if word.content and word.same(o)), word.text)
-            if (start := text.find(word.text, at)) >= 0:
-                text, at = text[:start] + spelled + text[start + len(word.text) :], start + len(spelled)
-            places.append((0, len(text)) if start < 0 else (start, at))
-        return text, places
+        return respelled(self.claim.text, self.claim.words, self.offered)
 
     @cached_property
-    def alignment(self) -> list[tuple[str, range, tuple[Word, ...]]]:
-        "Runs of the claim's words: each is `equal`, `replace`, `insert` or `delete`, with the fact's words."
-        theirs = self.best
-        ours = [next((other for other in theirs if word.same(other)), word).term for word in self.claim.words]
-        runs = SequenceMatcher(None, [word.term for word in theirs], ours, autojunk=False).get_opcodes()
-        return [(kind, range(start, end), theirs[first:last]) for kind, first, last, start, end in runs]
+    def alignment(self) -> Alignment:
+        return align(self.claim.words, self.best)
 
-# %% ../../nbs/api/checking/reading.ipynb #b9433fa0
+# %% ../../nbs/api/checking/reading.ipynb #bc96724b
 _ROOM = 256  # the words that an answer's premises share, so that a long answer stays cheap to check
 
 
@@ -137,6 +124,14 @@ class Reading:
             for n, positions in _positions(self.prompt, self.passages, self.facts):
                 found[:, n] = by_word[:, positions].sum(1)
         return found.clip(min=0)
+
+    def evidence(self, fact: Fact) -> Evidence | None:
+        "A fact's place in the passages as they were given. A title and the rest of the prompt have none."
+        if fact.passage == len(self.example.passages) or not fact.end:
+            return None
+        return Evidence(
+            fact.passage, fact.start, fact.end, self.passages[fact.passage].text[fact.start : fact.end]
+        )
 
     @cached_property
     def grounds(self) -> list[Grounds]:
