@@ -68,8 +68,8 @@ def _require_room(log: Path, out: Path, export: str | None) -> None:
             raise InputError(f"can't write {file}: it is {what}; choose another --out")
     open_cache()
 
-# %% ../../nbs/api/cli/explain.ipynb #e4618119
-_CLOSED_BOOK = 80  # tokens' worth, for asking again with no passages
+# %% ../../nbs/api/cli/explain.ipynb #048612df
+_CHECK = 60  # tokens' worth, for the question without its passages and for the entailment model
 
 
 def _count(log: Path, records: Spool, settings: Settings, tokenizer: Any, window: int) -> Counter[str]:
@@ -88,14 +88,15 @@ def _count(log: Path, records: Spool, settings: Settings, tokenizer: Any, window
         answered = len(prompt.positions(Region.ANSWER)) + written
         again = settings.verify * (1.5 + len(record.passages) / 2)
         again += bool(settings.repair) * (2 + (settings.corpus is not None))
-        passes = (len(prompt) + written) * (2 + again) + 4 * written + 3 * answered + _CLOSED_BOOK
+        passes = (len(prompt) + written) * (2 - settings.fast + again) + 4 * written + 3 * answered + _CHECK
         counts.update(usable=1, tokens=len(prompt), passes=round(passes), unanswered=int(written > 0))
         counts["longest"] = max(counts["longest"], len(prompt) + written)
     return counts
 
-# %% ../../nbs/api/cli/explain.ipynb #856d343e
+# %% ../../nbs/api/cli/explain.ipynb #f7385bd0
 def _dry_run(args: Namespace, records: Spool, settings: Settings) -> int:
     "Print the estimates, and return 1 if any record would fail."
+    from rag_circuits.models.entailment import ENTAILER_BYTES, ENTAILMENT_MODEL
     from rag_circuits.models.generation import batch_bytes
     from rag_circuits.models.hub import describe_model, download_bytes
     from rag_circuits.models.loading import DEFAULT_MODEL, DTYPES, choose_device
@@ -111,13 +112,15 @@ def _dry_run(args: Namespace, records: Spool, settings: Settings) -> int:
     seconds = counts["passes"] * seconds_per_token(text, device, dtype)
     parts = flow_memory(config, counts["longest"], dtype=dtype, device=device.type)
     batch = min(batch_bytes(device.type), counts["unanswered"] * parts["tape"])
-    size = download_bytes(name)
+    sizes = [download_bytes(own) for own in (name, ENTAILMENT_MODEL)]
+    size = None if None in sizes else sum(filter(None, sizes))
+    memory = BASE_BYTES + ENTAILER_BYTES + sum(parts.values()) + batch
     download = "unknown: the hub did not say" if size is None else f"{size / 1e9:.1f} GB" if size else "none"
     print(f"Records:  {counts['usable']:,} of {len(records):,} can be explained{records.part}")
     print(f"Tokens:   {counts['tokens']:,}, and {counts['longest']:,} in the longest")
     print(f"Model:    {name}, in {str(dtype).removeprefix('torch.')} on {device.type}")
     print(f"Download: {download}")
-    print(f"Memory:   about {(BASE_BYTES + sum(parts.values()) + batch) / 1e9:.1f} GB for each process")
+    print(f"Memory:   about {memory / 1e9:.1f} GB for each process")
     print(f"Time:     about {tqdm.format_interval(seconds)} in one process here, after loading")
     if method.graph != "flow" or method.basis != "neurons":
         print("These are for a flow graph on neurons. The method that you chose needs more of all three.")
@@ -138,7 +141,7 @@ def _load(args: Namespace, settings: Settings) -> "Explainer":
                 )
     return explainer
 
-# %% ../../nbs/api/cli/explain.ipynb #43ceefff
+# %% ../../nbs/api/cli/explain.ipynb #7b82f50a
 class _Tally:
     "Passes the results on, reports each problem, and keeps the counts for the summary."
 
@@ -165,8 +168,9 @@ class _Tally:
             yield item
 
     def summarise(self, settings: Settings) -> None:
+        print(f"Verdicts: {', '.join(f'{n:,} {verdict}' for verdict, n in self.overview.by_verdict())}.")
         for action in self.overview.actions()[:3]:
-            title = action.title if action.key in ACTIONS else "Review a much-blamed document"
+            title = action.title if action.key in ACTIONS else "Review a document that is out of date"
             print(f"{action.count:>6,}  {title}")
         if counts := [f"{count:,} {status}" for status, count in self.verified.most_common()]:
             print(f"Blame, by removal: {', '.join(counts)}.")
@@ -179,11 +183,11 @@ class _Tally:
         if count := self.counts["noted"]:
             print(f"Answers with a note on their record or their prompt: {count:,}. The report shows each.")
 
-# %% ../../nbs/api/cli/explain.ipynb #98db55b0
+# %% ../../nbs/api/cli/explain.ipynb #71000ba1
 def explain(args: Namespace) -> int:
     "Run the command, and return its exit status."
     settings, tally = _settings(args), _Tally(args.log)
-    require_export(args.export, args.scan)
+    require_export(args.export, args.scan, fast=args.fast)
     with TemporaryFile() as file:
         records = Spool(file, settings.read(args.log), settings)
         _require_inputs(args, records)

@@ -149,11 +149,15 @@ def _prompt_options(parser: ArgumentParser) -> None:
     about = "built-in prompt to use when a record has no logged prompt (default: short)"
     add("--prompt", choices=["short", "reasoning"], default="short", help=about)
 
-# %% ../../nbs/api/cli/main.ipynb #e6279c02
+# %% ../../nbs/api/cli/main.ipynb #e1c5311e
 def _diagnosis_options(parser: ArgumentParser) -> None:
-    add = parser.add_argument_group("the diagnosis", "Every answer gets a cause and a risk.").add_argument
+    add = parser.add_argument_group(
+        "the diagnosis", "Every answer gets a verdict, a cause and a risk."
+    ).add_argument
     add("--group-by", metavar="FIELD", help="split the report's overview by this field of the records")
     add("--detector", type=_path, metavar="FILE", help="score risk with a detector from `rag-circuits fit`")
+    add("--judge", metavar="MODEL", help="let this model decide the uncertain grades against a gold answer")
+    add("--judge-endpoint", metavar="URL", help="the judge's OpenAI-compatible API; set JUDGE_API_KEY")
     add("--verify", action="store_true", help="check which passage each answer needed, by removing passages")
     add("--repair", action="store_true", help="try to get a better answer from the model")
     add("--repairs", metavar="NAME,...", help="try only these repairs: control, drop, escalate")
@@ -187,6 +191,7 @@ def _explain_options(parser: ArgumentParser) -> None:
     about = "folder to write report.html, explanations.jsonl and explanations.csv to"
     add("--out", type=_path, metavar="DIR", help=about)
     add("--dry-run", action="store_true", help="only estimate the time, memory and downloads; needs no --out")
+    add("--fast", action="store_true", help="give the same verdicts, spans and risk, with no graph")
     add("--limit", type=_count, metavar="N", help="explain only the first N records")
     add("--export", choices=["graphml", "json", "safetensors"], help="also write each graph to DIR/graphs")
     add("--scan", metavar="NAME", help="the model's id on Neuronpedia, for --export json (default: its name)")
@@ -261,13 +266,18 @@ def _reproduce_options(parser: ArgumentParser) -> None:
     ahead("--download", action="store_true", help="only fetch the models and benchmarks")
     _executor_options(parser)
 
-# %% ../../nbs/api/cli/main.ipynb #461fddb1
+# %% ../../nbs/api/cli/main.ipynb #7bec78b9
 def _parser() -> ArgumentParser:
     parser = _Parser("rag-circuits", "See, from inside a language model, where a RAG answer came from.")
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for name, run, options, about in [
-        ("explain", _explain, _explain_options, "trace each answer of a log, and give its cause and risk"),
+        (
+            "explain",
+            _explain,
+            _explain_options,
+            "check and trace each answer of a log, and say what went wrong",
+        ),
         ("fit", _fit, _fit_options, "train a risk detector on your own labelled answers"),
         ("check", _check, _log_options, "print a log as it is read, without loading a model"),
         ("reproduce", _reproduce, _reproduce_options, "run the experiments and draw the figures"),

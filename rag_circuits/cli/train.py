@@ -31,14 +31,13 @@ from rag_circuits.detection.risk_training import (
     with_label,
 )
 from ..detection.validation import FEWEST, TooFewError
-from ..models.grading import is_correct
 from ..models.prompts import Style, build_prompt
 
 if TYPE_CHECKING:
     from rag_circuits.models.loading import Model
     from rag_circuits.transcoders.fit import Evaluation
 
-# %% ../../nbs/api/cli/train.ipynb #9d1bafa5
+# %% ../../nbs/api/cli/train.ipynb #51d2ba6d
 _NEEDED = FEWEST * 3 // 2  # questions of each kind, so that every training fold has enough
 
 
@@ -62,8 +61,11 @@ def _labelled(args: Namespace, counts: Counter[str]) -> list[Example]:
     return found
 
 
-def _require_enough(labels: list[tuple[str | None, bool]]) -> None:
-    right, wrong = (len({group for group, label in labels if label == side}) for side in (True, False))
+def _require_enough(labels: list[tuple[str | None, bool | None]]) -> None:
+    "A label that is not known yet counts for both kinds."
+    right, wrong = (
+        len({group for group, label in labels if label in (side, None)}) for side in (True, False)
+    )
     if min(right, wrong) < _NEEDED:
         raise TooFewError(
             f"too few labels: {right} questions have a right answer and {wrong} a wrong one, "
@@ -71,13 +73,13 @@ def _require_enough(labels: list[tuple[str | None, bool]]) -> None:
         )
 
 
-def _known_label(example: Example) -> bool:
+def _known_label(example: Example) -> bool | None:
     correct, spans = example.metadata["correct"], example.metadata["spans"]
     if correct is None and spans is None:
-        return is_correct(example.answer or "", example.golds, example.question)
+        return None
     return not spans if correct is None else bool(correct)
 
-# %% ../../nbs/api/cli/train.ipynb #1dbab302
+# %% ../../nbs/api/cli/train.ipynb #d01a8e8f
 def _show(rows: pd.DataFrame) -> None:
     for level, own in rows.groupby(rows["sentence"].gt(0).map({False: "answer", True: "sentence"})):
         table = score_table(own, ["detector", *BASELINES], against="detector")
@@ -99,7 +101,7 @@ def fit(args: Namespace) -> int:
         raise InputError(f"can't write {out}: it is the log itself; choose another --out")
     require_writable(out.parent)
     model = load_quietly(args)
-    from rag_circuits.explainer.cache import labelled_answers
+    from rag_circuits.explainer.checks import labelled_answers
 
     with progress_on_stdout():
         answers, left_out = labelled_answers(model, examples, Style(prompt=args.prompt))

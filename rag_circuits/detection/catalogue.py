@@ -53,8 +53,9 @@ ABLATIONS: dict[str, Detector] = {
     for dropped in _STUDY_VIEWS
 }
 
-# %% ../../nbs/api/detection/catalogue.ipynb #8ca7dc64
+# %% ../../nbs/api/detection/catalogue.ipynb #3d402831
 RISK_VIEWS = {
+    "checker": ("checker",),
     "wording": ("length", "new_words", "new_share", "new_numbers", "pairs", "nearest", "echo", "covered"),
     "confidence": (
         *("log_prob", "least_log_prob", "regret", "most_regret", "entropy", "first_entropy"),
@@ -65,7 +66,7 @@ RISK_VIEWS = {
     "attention": ("attention",),
     "hidden state": ("hidden",),
 }
-PORTABLE_VIEWS = ("wording", "confidence", "trace")
+PORTABLE_VIEWS = ("checker", "wording", "confidence", "trace")
 
 # %% ../../nbs/api/detection/catalogue.ipynb #f63de1e4
 @dataclass(frozen=True)

@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['Signals', 'response_tape', 'upper_layers', 'token_signals', 'self_judge']
 
-# %% ../../nbs/api/detection/signals.ipynb #712123e4
+# %% ../../nbs/api/detection/signals.ipynb #53b4cfb3
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -17,24 +18,39 @@ from torch import Tensor
 from ..core.credit import response_span
 from ..core.prompt import Prompt, Region
 from ..models.control import first_reader
-from ..models.forward import Tape, feed, record_prompt, step
-from ..models.generation import common_start
+from ..models.forward import Tape, feed, step, what_to_keep
 from ..models.loading import Model
 from ..models.prompts import follow_up
 from ..tracing.backward import LayerPass, backward
 from ..tracing.bases import Neurons
 from ..tracing.targets import Predictions, Target, predict, probe_layer
 
-# %% ../../nbs/api/detection/signals.ipynb #6ad9f963
-def response_tape(model: Model, prompt: Prompt, near: Tape | None = None) -> Tape:
-    "Run the prompt and record its response. Tokens shared with the tape `near` are copied, not run again."
-    start, tape = response_span(prompt).start - 1, Tape(model.network, len(prompt)).follow(prompt)
-    if near is not None and near.network is model.network:
-        shared = common_start(np.array(near.ids), np.array(prompt.ids))
-        tape.copy_cache(near, min(shared, start, first_reader(near.rules), first_reader(tape.rules)))
-    if len(tape.ids) < start:
-        feed(tape, prompt.ids[len(tape.ids) : start])
-    return record_prompt(model.network, prompt, tape, start=start)
+# %% ../../nbs/api/detection/signals.ipynb #f0bf0c72
+def _can_lend(near: Tape, tape: Tape, ids: Sequence[int]) -> bool:
+    plain = min(first_reader(near.rules), first_reader(tape.rules)) >= len(ids)
+    recorded = (near.first, near.keep, near.chunk_ends[:1]) == (0, tape.keep, [len(ids)])
+    same = near.network is tape.network and near.ids[: len(ids)] == list(ids)
+    return same and plain and (tape.keep == "cache" or recorded)
+
+
+def response_tape(
+    model: Model,
+    prompt: Prompt,
+    near: Tape | None = None,  # if it has the same passages, they are copied from it and not run again
+    *,
+    whole: bool = False,  # record the passages too, as a trace needs
+) -> Tape:
+    "Run an answered prompt, and record what comes after its passages."
+    network, split = model.network, max(prompt.positions(Region.PASSAGE), default=0)
+    tape = Tape(network, len(prompt), what_to_keep(network, len(prompt)) if whole else "cache").follow(prompt)
+    if split and near is not None and _can_lend(near, tape, prompt.ids[:split]):
+        tape.copy_records(near) if whole else tape.copy_cache(near, split)
+    elif split:
+        feed(tape, prompt.ids[:split])
+    if not whole:
+        tape.record_from(split)
+    feed(tape, prompt.ids[split:])
+    return tape
 
 # %% ../../nbs/api/detection/signals.ipynb #0fc41c6b
 def _attention(tape: Tape, passages: Tensor, span: range) -> dict[str, Tensor]:

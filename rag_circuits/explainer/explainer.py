@@ -5,9 +5,9 @@
 # %% auto #0
 __all__ = ['ModelSource', 'Explainer', 'explain', 'explain_log']
 
-# %% ../../nbs/api/explainer/explainer.ipynb #89ea3c75
+# %% ../../nbs/api/explainer/explainer.ipynb #d7e41877
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import cached_property, partial
 from itertools import chain, groupby
 from os import PathLike
@@ -17,17 +17,21 @@ from uuid import uuid4
 
 import torch
 
+from ..checking.grades import Grade
+from ..checking.verdicts import by_response_sentence
 from ..core.errors import Failure, InputError
 from ..core.example import Example, Passage, Turn
-from ..detection.risk import RiskDetector, prompt_kind, setting_of
-from ..diagnosis.causes import RiskInputs, examine
-from .cache import CachedAnswer, closed_book_answers, responses
+from ..core.findings import Diagnosis
+from ..detection.risk import RiskDetector
+from ..diagnosis.causes import Case, find_cause
+from .cache import CachedAnswer, closed_book, responses
+from .checks import CheckedAnswer
 from .explanation import Explanation, as_retriever, remember
 from .outputs import Explanations
 from .settings import Settings
 from ..logs.fields import as_example
-from ..models.generation import Response
-from ..models.grading import is_correct
+from ..models.generation import Tracing
+from ..models.grading import Judge, open_judge
 from ..models.loading import DEFAULT_MODEL, Model, load_model
 from ..models.prompts import build_prompt
 from ..retrieval.corpus import Retriever
@@ -37,7 +41,7 @@ from ..runs.store import open_cache
 from ..transcoders.files import load_transcoders
 from ..transcoders.sets import TranscoderSet
 
-# %% ../../nbs/api/explainer/explainer.ipynb #1cb78be3
+# %% ../../nbs/api/explainer/explainer.ipynb #e7c4b860
 ModelSource = Model | str | Path | torch.nn.Module
 
 
@@ -67,44 +71,75 @@ class _Loaded:
         "What a repair searches, if the settings name a corpus."
         return as_retriever(self.settings.corpus)
 
+    @cached_property
+    def judge(self) -> Judge | None:
+        "The team's own judge, if the settings name one. A first question shows that it can be reached."
+        if not (self.settings.judge and self.settings.judge_endpoint):
+            return None
+        judge = open_judge(self.settings.judge, self.settings.judge_endpoint)
+        judge([("Paris", Example("", "What is the capital of France?", gold="Paris"))])
+        return judge
+
     def load(self) -> None:
         "Load everything now. What would fail for every answer, such as a missing tokenizer, fails here."
         build_prompt(self.model.tokenizer, Example("", "?"), self.settings.style)
-        _ = self.transcoders, self.retriever, open_cache()
+        _ = self.transcoders, self.retriever, self.judge, open_cache()
 
-# %% ../../nbs/api/explainer/explainer.ipynb #551b55f3
-def _explained(own: _Loaded, example: Example, response: Response, closed_book: str | None) -> Explanation:
-    settings, cached, logged = own.settings, CachedAnswer(own.model, response), example.answer
-    traced = cached.trace(
-        settings.trace_method,
+# %% ../../nbs/api/explainer/explainer.ipynb #54959a2b
+def _graded(judge: Judge | None, checked: CheckedAnswer) -> tuple[Grade, tuple[str, ...]]:
+    "The grade, and a note if the judge failed."
+    if (found := checked.grade()).sure or judge is None:
+        return found, ()
+    [correct] = judge([(checked.answer.response.answer, checked.example)])
+    if correct is None:
+        return found, ("The judge gave no grade, so the grade is our own, and uncertain.",)
+    return Grade(correct, partial=found.partial and not correct), ()
+
+
+def _traced(own: _Loaded, checked: CheckedAnswer) -> dict[str, Any]:
+    "The fields of an explanation that come from the trace."
+    settings, method = own.settings, own.settings.trace_method
+    if settings.fast:
+        credit, sources = checked.flow()
+        sources = sources if settings.by_sentence else replace(sources, sentences=sources.sentences[:0])
+        info = {**own.model.identity, **asdict(method), "prompt": checked.kind}
+        return {"credit": credit, "sources": sources, "graph": None, "info": info}
+    traced = checked.answer.trace(
+        method,
         transcoders=own.transcoders,
-        gold=example.gold if settings.trace_method.target == "contrast" else None,
+        gold=checked.example.gold if method.target == "contrast" else None,
         by_token=True,
         by_sentence=settings.by_sentence,
     )
-    kind, credit, sources = prompt_kind(example, settings.prompt), traced.credit, traced.sources
-    inputs = RiskInputs(
-        cached.features(), closed_book, setting_of(own.model.identity, example, response.prompt, kind)
+    graph = traced.graph.with_info(prompt=checked.kind)
+    return {"credit": traced.credit, "sources": traced.sources, "graph": graph, "info": graph.info}
+
+
+def _explained(own: _Loaded, example: Example, answer: CachedAnswer) -> Explanation:
+    checked, response, logged = (
+        CheckedAnswer(answer, example, own.settings.style),
+        answer.response,
+        example.answer,
     )
-    graded = example.golds and not response.cut_off
-    correct = is_correct(response.answer, example.golds, example.question) if graded else None
+    traced, (grade, problems) = _traced(own, checked), _graded(own.judge, checked)
+    shares, alone = traced["credit"].shares.passages, partial(closed_book, own.model, example)
+    finding = find_cause(
+        Case(example, response.answer, shares, checked.check, grade, alone, checked.entailer)
+    )
     return Explanation(
         example=example,
         answer=response.answer if logged is None else logged,
         response=response.text if logged is None else logged,
-        credit=credit,
-        graph=traced.graph.with_info(prompt=kind),
-        sources=sources,
-        diagnosis=examine(
-            example, response.answer, correct, credit, inputs, sources=sources, detector=own.detector
-        ),
-        correct=correct,
+        **traced,
+        diagnosis=Diagnosis(finding, checked.risk(own.detector), checked.check, problems=problems),
+        judged=tuple(by_response_sentence(checked.check, answer.prompt, checked.text)),
+        correct=grade.correct,
         cut_off=response.cut_off,
         detector=own.detector,
     )
 
 
-def _checked(own: _Loaded, why: Explanation) -> Explanation:
+def _followed_up(own: _Loaded, why: Explanation) -> Explanation:
     checks: dict[str, Callable[[], Any]] = {}
     if own.settings.verify:
         checks["verification"] = partial(why.verify, own.model)
@@ -120,7 +155,7 @@ def _checked(own: _Loaded, why: Explanation) -> Explanation:
             )
     return replace(why, diagnosis=found)
 
-# %% ../../nbs/api/explainer/explainer.ipynb #04b10742
+# %% ../../nbs/api/explainer/explainer.ipynb #6a1a5e70
 _Result = TypeVar("_Result")
 _Batched = Callable[[list[Example]], Iterable[tuple[int, _Result]]]
 
@@ -142,16 +177,19 @@ def _isolated(
 
 def _as_finished(own: _Loaded, examples: dict[int, Example]) -> Iterator[tuple[int, Explanation | Exception]]:
     own.load()
-    model, style, method = own.model, own.settings.style, own.settings.trace_method
-    closed = dict(_isolated(partial(closed_book_answers, model), examples))
-    answer = partial(responses, model, style=style, for_tracing=not method.cut_passages)
-    for number, response in _isolated(answer, examples):
-        alone = closed[number]
+    model, settings, near = own.model, own.settings, None
+    keep: Tracing = "cache" if settings.fast else not settings.trace_method.cut_passages
+    for number, response in _isolated(
+        partial(responses, model, style=settings.style, for_tracing=keep), examples
+    ):
+        example, following = examples[number], examples.get(number + 1)
         try:
             if isinstance(response, Exception):
                 raise response
-            why = _explained(own, examples[number], response, alone if isinstance(alone, str) else None)
-            yield number, _checked(own, why)
+            why = _explained(own, example, answer := CachedAnswer(model, response, near))
+            near = (answer.tape or near) if following and following.passages == example.passages else None
+            del answer
+            yield number, _followed_up(own, why)
         except OSError:
             raise
         except Exception as error:
@@ -267,7 +305,7 @@ class Explainer(_Loaded):
         with progress("Explaining", len(records)) as count:
             return Explanations(self.explain_records(records, count))
 
-# %% ../../nbs/api/explainer/explainer.ipynb #2ce770a4
+# %% ../../nbs/api/explainer/explainer.ipynb #3bdcfbd7
 def explain(
     model: ModelSource,  # from `load_model`, or anything that it takes
     question: str,
@@ -283,7 +321,7 @@ def explain(
     """Trace and diagnose one answer: a logged one, or the model's own.
 
     The options are those of `rag_circuits.explainer.settings.Settings`, such as `prompt`, `template`,
-    `method`, `transcoders`, `control`, `detector`, `verify`, `repair` and `corpus`.
+    `method`, `transcoders`, `control`, `fast`, `judge`, `detector`, `verify`, `repair` and `corpus`.
     """
     return Explainer(model, **options).explain(
         question, passages, answer=answer, gold=gold, system=system, history=history, messages=messages

@@ -5,30 +5,42 @@
 # %% auto #0
 __all__ = ['CorpusSource', 'PassageSentence', 'CreditedPassage', 'AnswerSentence', 'remember', 'as_retriever', 'Explanation']
 
-# %% ../../nbs/api/explainer/explanation.ipynb #f9c04afc
-from collections.abc import Iterable, Sequence
+# %% ../../nbs/api/explainer/explanation.ipynb #eefd038d
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, fields, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 from weakref import WeakValueDictionary
 
 import numpy as np
 
+from ..checking.checker import shipped_checker
+from ..checking.grades import grade
 from ..core.credit import AnswerSources, Credit, shares_by_row
 from ..core.errors import InputError
 from ..core.example import Example, Passage
-from ..core.findings import ON_BY_DEFAULT, REPAIRS, Attempt, Diagnosis, Repair, Verification
+from rag_circuits.core.findings import (
+    ON_BY_DEFAULT,
+    REPAIRS,
+    Attempt,
+    Diagnosis,
+    Judged,
+    Repair,
+    Span,
+    Verification,
+)
 from ..core.graph import Graph
 from ..core.own_prompts import not_found, sent_passages
 from ..core.prompt import Region
-from ..detection.risk import RiskDetector, shipped_digest
+from ..detection.risk import RiskDetector
 from ..diagnosis.repair import REPAIR_VERSION, Repairer, choose
 from ..diagnosis.verify import Remover, verify_blame
-from .cache import answer_key
+from .cache import CachedAnswer, answer_key
+from .checks import CheckedAnswer, entailer_for
 from .settings import choose_repairs
 from ..metrics.structure import graph_metrics
 from ..models.generation import Response
-from ..models.grading import is_correct
 from ..models.loading import Model, load_model
 from ..models.prompts import Style
 from ..retrieval.corpus import Corpus, Retriever, read_corpus
@@ -38,7 +50,7 @@ from ..runs.store import Store, make_key
 from ..viewer.card import card_html
 from ..viewer.words import Word, passage_sentences, sentence_texts, token_groups
 
-# %% ../../nbs/api/explainer/explanation.ipynb #3ed7c54c
+# %% ../../nbs/api/explainer/explanation.ipynb #a55a6438
 @dataclass(frozen=True)
 class PassageSentence:
     "A sentence of a passage, with its share of an answer or of one sentence of it."
@@ -59,24 +71,28 @@ class CreditedPassage(Passage):
 
 @dataclass(frozen=True)
 class AnswerSentence:
-    "A sentence of the response, and where it came from."
+    "A sentence of the response, where it came from, and its verdict."
 
     text: str
     shares: tuple[float, ...]  # of each passage
     source: PassageSentence | None  # the sentence that pushed most toward it, if any did
+    verdict: str
+    risk: float  # that it is not supported
 
 
 def _sentence(passage: int, words: Sequence[Word]) -> PassageSentence:
     return PassageSentence(passage, "".join(w.text for w in words).strip(), sum(w.share for w in words))
 
-# %% ../../nbs/api/explainer/explanation.ipynb #20d0715c
+# %% ../../nbs/api/explainer/explanation.ipynb #aa92d85e
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class _Traced:
     example: Example  # what was asked
     answer: str  # the final answer; a logged one exactly as given
     response: str  # the answer with any reasoning before it
     credit: Credit  # token by token
-    graph: Graph  # its `info` records the model, the prompt and the method
+    graph: Graph | None  # None under `fast=True`
+    info: Mapping[str, Any]  # the model, the prompt and the method
+    judged: tuple[Judged, ...]  # the verdict on each sentence of the response
     sources: AnswerSources | None = None  # the credit for each sentence and each token of the response
 
     @cached_property
@@ -105,8 +121,8 @@ class _Traced:
 
     @cached_property
     def metrics(self) -> dict[str, float]:
-        "The graph's structural metrics; NaN where it is too small to have one."
-        return graph_metrics(self.graph)
+        "The graph's structural metrics; NaN where it is too small to have one, and none without a graph."
+        return {} if self.graph is None else graph_metrics(self.graph)
 
     @cached_property
     def sentences(self) -> tuple[AnswerSentence, ...]:
@@ -117,13 +133,15 @@ class _Traced:
         offers = [sentence for passage in self.passages for sentence in passage.sentences]
         group = token_groups([words for passage in self.words for words in passage], len(prompt))
         texts = sentence_texts(prompt, self.response)
-        for text, row, shares in zip(texts, rows, shares_by_row(prompt, rows), strict=False):
+        for text, row, shares, own in zip(
+            texts, rows, shares_by_row(prompt, rows), self.judged, strict=False
+        ):
             sums = np.bincount(group, row, len(offers) + 1)[1:] / shares.scale
             source = replace(offers[sums.argmax()], share=float(sums.max())) if (sums > 0).any() else None
-            found.append(AnswerSentence(text, shares.passages, source))
+            found.append(AnswerSentence(text, shares.passages, source, own.verdict, own.risk))
         return tuple(found)
 
-# %% ../../nbs/api/explainer/explanation.ipynb #43f915d0
+# %% ../../nbs/api/explainer/explanation.ipynb #d490f3f4
 _LOADED: WeakValueDictionary[tuple[str, str, str], Model] = WeakValueDictionary()
 
 
@@ -134,7 +152,7 @@ def remember(model: Model) -> Model:
 
 
 def _model_of(why: _Traced, given: Model | None) -> Model:
-    info = why.graph.info
+    info = why.info
     if info["cut_passages"]:
         raise InputError("this recipe cuts the passages out, so use another to verify or repair")
     model = given or _LOADED.get((info["revision"], info["dtype"], info["device"]))
@@ -156,7 +174,7 @@ def as_retriever(corpus: CorpusSource | None) -> Retriever | None:
     passages = read_corpus(corpus) if isinstance(corpus, str | Path) else Corpus(corpus)
     return GraphRetriever(DenseRetriever(passages))
 
-# %% ../../nbs/api/explainer/explanation.ipynb #2fb9303d
+# %% ../../nbs/api/explainer/explanation.ipynb #edb872a6
 def _verify(why: _Traced, model: Model) -> Verification:
     prompt, shares = why.credit.prompt, why.credit.shares.passages
     if Region.PASSAGE not in prompt.regions:
@@ -172,17 +190,20 @@ def _attempts(
     why: "Explanation", model: Model, corpus: Retriever | None, names: Sequence[str]
 ) -> list[Attempt]:
     example, prompt, shares = why.example, why.credit.prompt, why.credit.shares.passages
-    style = Style(prompt="short" if example.prompt else why.graph.info["prompt"], control=prompt.control)
+    style = Style(prompt="short" if example.prompt else why.info["prompt"], control=prompt.control)
     key = make_key(
         answer=answer_key(model, example, style),
         repairs=[names, shares, corpus and corpus.identity],
-        detector=why.detector.digest if why.detector else shipped_digest(),
+        detector=[shipped_checker().digest, why.detector and why.detector.digest],
         version=REPAIR_VERSION,
     )
+
+    def risk(own: Example, new: Response) -> float:
+        plain = CachedAnswer(model, replace(new, prompt=replace(new.prompt, control=None)))
+        return CheckedAnswer(plain, own, replace(style, control=None)).risk(why.detector).score
+
     if (saved := (store := Store("repairs")).get(key)) is None:
-        tried = Repairer(model, style, corpus, why.detector).attempts(
-            example, Response(prompt), shares, names
-        )
+        tried = Repairer(model, style, risk, corpus).attempts(example, Response(prompt), shares, names)
         store.put(key, saved := {"attempts": list(map(asdict, tried))})
     return [Attempt(**attempt) for attempt in saved["attempts"]]
 
@@ -195,16 +216,23 @@ def _repair(
     )
     golds, question = why.example.golds, why.example.question
     graded = (
-        replace(a, correct=is_correct(a.answer, golds, question)) if a.answer and golds else a
+        replace(a, correct=grade(a.answer, golds, question, entailer_for(model)).correct)
+        if a.answer and golds
+        else a
         for a in found.attempts
     )
     return replace(found, attempts=tuple(graded))
 
-# %% ../../nbs/api/explainer/explanation.ipynb #d5245d8a
+# %% ../../nbs/api/explainer/explanation.ipynb #16144de9
 def _as_text(why: "Explanation") -> str:
     lines = [
         f"Question: {why.example.question!r}",
         f"Answer:   {why.answer!r}" + f" ({why.grade})" * bool(why.grade),
+        f"Verdict:  {why.verdict}",
+        *(
+            f"          {span.kind}: {span.text!r}" + f"; expected {span.expected!r}" * bool(span.expected)
+            for span in why.spans
+        ),
         f"Cause:    {why.diagnosis.finding.summary}",
         f"Risk:     {why.diagnosis.risk}",
     ]
@@ -213,18 +241,28 @@ def _as_text(why: "Explanation") -> str:
         lines.append(f"{passage.share:+8.1%}  [{number}] {text[:64]}" + "…" * (len(text) > 64))
     lines += [] if why.passages else [" " * 10 + "(no passages)"]
     lines += [f"{share:+8.1%}  {name}" for name, share in why.regions.items() if share]
-    flagged = [c.summary for c in why.diagnosis.citations if c.status in ("missing", "uncredited")]
+    flagged = [c.summary for c in why.diagnosis.citations if c.at_fault]
     return "\n".join([*lines, *flagged, *why.notes])
 
-# %% ../../nbs/api/explainer/explanation.ipynb #4b10207c
+# %% ../../nbs/api/explainer/explanation.ipynb #4d5c5fc8
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class Explanation(_Traced):
     "One answer, traced and diagnosed. In Jupyter it shows the passages shaded by their credit."
 
     diagnosis: Diagnosis  # its cause in words, its risk by sentence, its citations, and any checks
-    correct: bool | None = None  # None without a gold answer, or when cut off
+    correct: bool | None = None  # None without a gold answer, when cut off, or if we can't tell
     cut_off: bool = False  # the generated answer reached its token limit
     detector: RiskDetector | None = None  # the user's own, if it gave the risk
+
+    @property
+    def verdict(self) -> str:
+        "`supported`, `contradicted`, `unsupported`, `refused` or `unchecked`: the answer against its passages."
+        return self.diagnosis.check.verdict
+
+    @property
+    def spans(self) -> tuple[Span, ...]:
+        "The wrong words of `answer`, each with its evidence."
+        return self.diagnosis.check.spans
 
     @property
     def cause(self) -> str:
@@ -233,18 +271,18 @@ class Explanation(_Traced):
 
     @property
     def risk(self) -> float:
-        "From 0 to 1. It is a probability of error if `diagnosis.risk.calibrated`, and otherwise only ranks."
+        "From 0 to 1. If `diagnosis.risk.calibrated`, it is the probability that the answer is not supported."
         return self.diagnosis.risk.score
 
     @property
     def grade(self) -> str:
-        "`correct`, `wrong`, `cut off`, or empty when there is no gold answer."
+        "`correct`, `wrong`, `cut off`, or empty when it was not graded."
         return "cut off" if self.cut_off else {True: "correct", False: "wrong", None: ""}[self.correct]
 
     @property
     def stand_in(self) -> bool:
         "Whether the answer was logged, and the log does not name the traced model as its writer."
-        names = (self.example.metadata.get("model"), self.graph.info["model"])
+        names = (self.example.metadata.get("model"), self.info["model"])
         writer, traced = (str(name).rstrip("/").split("/")[-1].casefold() for name in names)
         return self.example.answer is not None and writer != traced
 

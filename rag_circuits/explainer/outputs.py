@@ -36,7 +36,7 @@ if TYPE_CHECKING:
 
     from rag_circuits.explainer.explanation import Explanation
 
-# %% ../../nbs/api/explainer/outputs.ipynb #332e9580
+# %% ../../nbs/api/explainer/outputs.ipynb #0b0779b5
 _VERSION = 1
 
 
@@ -48,8 +48,8 @@ def _empty_line(id: str, error: str | None, question: str | None) -> dict[str, A
         "question": question,
         **dict.fromkeys(["answer", "response", "logged", "stand_in", "gold", "correct", "cut_off"]),
         **{"passages": [], "sentences": [], "notes": [], "regions": {}, "metrics": {}, "metadata": {}},
-        **dict.fromkeys(["cause", "risk", "diagnosis", "risk_details", "verification", "repair"]),
-        **{"citations": [], "problems": []},
+        **dict.fromkeys(["verdict", "cause", "risk", "diagnosis", "risk_details", "verification", "repair"]),
+        **{"spans": [], "citations": [], "problems": []},
         **dict.fromkeys(["graph_file", "model", "prompt", "method", "transcoders"]),
     }
 
@@ -57,7 +57,9 @@ def _empty_line(id: str, error: str | None, question: str | None) -> dict[str, A
 def _diagnosed(diagnosis: Diagnosis) -> dict[str, Any]:
     parts = asdict(diagnosis)
     finding, risk = parts.pop("finding"), parts.pop("risk") | {"calibrated": diagnosis.risk.calibrated}
+    check = parts.pop("check")
     return {
+        **{name: check[name] for name in ("verdict", "spans", "citations")},
         "cause": finding.pop("cause"),
         "risk": risk.pop("score"),
         "diagnosis": finding,
@@ -70,7 +72,7 @@ def as_line(why: "Explanation | Failure", *, graph_file: str | None = None) -> d
     "The line of `explanations.jsonl` for one record."
     if isinstance(why, Failure):
         return _empty_line(why.id, why.error, why.question)
-    example, info = why.example, why.graph.info
+    example, info = why.example, why.info
     kept = ("title", "text", "source", "rank", "metadata", "share", "credit")
     return _empty_line(example.id, None, example.question) | {
         **{name: getattr(why, name) for name in ("answer", "response", "correct", "cut_off", "regions")},
@@ -90,11 +92,11 @@ def as_line(why: "Explanation | Failure", *, graph_file: str | None = None) -> d
         "graph_file": graph_file,
         "model": {"name": info["model"], **{name: info[name] for name in ("revision", "dtype", "device")}},
         "prompt": info["prompt"],
-        "method": {field.name: info[field.name] for field in fields(Method)},
+        "method": None if why.graph is None else {field.name: info[field.name] for field in fields(Method)},
         "transcoders": info.get("transcoders"),
     }
 
-# %% ../../nbs/api/explainer/outputs.ipynb #1036c2c8
+# %% ../../nbs/api/explainer/outputs.ipynb #cacc0ffe
 def flat_row(line: dict[str, Any]) -> dict[str, Any]:
     "The row of `explanations.csv` for a line."
     passages = [{**passage, "number": n} for n, passage in enumerate(line["passages"], 1) if passage["share"]]
@@ -115,6 +117,8 @@ def flat_row(line: dict[str, Any]) -> dict[str, Any]:
         "top_sentence": sentence.get("text"),
         "notes": " ".join(line["notes"]),
         "metadata": json.dumps(line["metadata"], ensure_ascii=False) if line["metadata"] else "",
+        "verdict": line["verdict"],
+        "wrong_words": " | ".join(span["text"] for span in line["spans"]),
     }
 
 
@@ -173,7 +177,7 @@ def _replace_graphs(graphs: Path, new: Path) -> None:
     if old and not any(graphs.iterdir()) and not graphs.is_symlink():
         graphs.rmdir()
 
-# %% ../../nbs/api/explainer/outputs.ipynb #6b79db23
+# %% ../../nbs/api/explainer/outputs.ipynb #22c6ad6a
 class _GraphExport:
     "Collects a run's graphs, and puts them in `folder` if its block ends well."
 
@@ -194,7 +198,7 @@ class _GraphExport:
 
     def add(self, number: int, why: "Explanation") -> str | None:
         "Export one graph, and return the path that it will have."
-        if self._suffix is None:
+        if self._suffix is None or why.graph is None:
             return None
         name = _graph_name(number, why.example.id, self._suffix)
         try:
@@ -209,10 +213,12 @@ class _GraphExport:
         rmtree(self._new, ignore_errors=True)
 
 
-def require_export(export: str | None, scan: str | None) -> None:
+def require_export(export: str | None, scan: str | None, *, fast: bool = False) -> None:
     "Refuse an unknown format for the graphs, and a scan that can't be used."
     if export is not None:
         require_choice("graph format", export, EXPORTS)
+        if fast:
+            raise InputError("--fast builds no graph, so there is none to export")
     if scan is not None:
         if export != "json":
             raise InputError("a scan names the model in a JSON graph, so it needs --export json")
@@ -268,7 +274,7 @@ def write_outputs(
                 copyfileobj(spooled, file)
     return True
 
-# %% ../../nbs/api/explainer/outputs.ipynb #4074802a
+# %% ../../nbs/api/explainer/outputs.ipynb #aaa62932
 class Explanations(list["Explanation | Failure"]):
     "A log's explanations, in order. A record that has none is a `Failure`, with its `id` and its `error`."
 
@@ -288,7 +294,8 @@ class Explanations(list["Explanation | Failure"]):
         scan: str | None = None,  # the model's id on Neuronpedia, for JSON graphs
     ) -> None:
         "Write the same files as `rag-circuits explain`."
-        require_export(export, scan)
+        fast = any(not isinstance(item, Failure) and item.graph is None for item in self)
+        require_export(export, scan, fast=fast)
         if group_by is not None:
             require_field((item.example for item in self if not isinstance(item, Failure)), group_by)
         write_outputs(Path(folder), self, title=title, group_by=group_by, export=export, scan=scan)

@@ -55,7 +55,7 @@ def choose_repairs(methods: str | Sequence[str] | None, *, corpus: bool) -> tupl
         raise InputError("the repair 'escalate' needs a corpus to search")
     return names
 
-# %% ../../nbs/api/explainer/settings.ipynb #3abc3b17
+# %% ../../nbs/api/explainer/settings.ipynb #d9de1393
 @dataclass(frozen=True, kw_only=True, eq=False)
 class _Options:
     # The model, if it is given by name.
@@ -70,9 +70,12 @@ class _Options:
     # The trace.
     method: Method | str | None = None  # or a recipe's name
     transcoders: "TranscoderSet | str | Path | None" = None  # trace their features in place of neurons
+    fast: bool = False  # the same verdicts, spans and risk, with no graph and rougher shares
     by_sentence: bool = True  # find the sources of each sentence of the answer
     # The diagnosis.
-    detector: "RiskDetector | str | Path | None" = None  # from `rag-circuits fit`; replaces the built-in one
+    detector: "RiskDetector | str | Path | None" = None  # from `rag-circuits fit`; gives the risk
+    judge: str | None = None  # a model at `judge_endpoint`, to decide the uncertain grades
+    judge_endpoint: str | None = None  # an OpenAI-compatible API; its key is in JUDGE_API_KEY
     verify: bool = False  # check which passage the answer needed, by removing passages
     repair: bool | str | Sequence[str] = False  # try for a better answer; or the names of the repairs to try
     corpus: "str | Path | Iterable[Passage | str] | Retriever | None" = None  # for the repair "escalate"
@@ -85,7 +88,7 @@ class _Options:
     workers: int | None = None  # for Ray; by default it depends on the cluster's size
     address: str | None = None  # of an existing Ray cluster; by default one is started
 
-# %% ../../nbs/api/explainer/settings.ipynb #9bbb0e10
+# %% ../../nbs/api/explainer/settings.ipynb #ed64ec32
 _Record = TypeVar("_Record")
 
 
@@ -99,6 +102,10 @@ class Settings(_Options):
             raise InputError("a corpus is searched only by a repair: add --repair, or repair=True in Python")
         if self.trace_method.cut_passages and (self.verify or self.repair):
             raise InputError("this recipe cuts the passages out, so use another to verify or repair")
+        if self.fast and self.trace_method != Method.named("default"):
+            raise InputError("--fast builds no graph, so it takes no recipe, method or transcoders")
+        if bool(self.judge) != bool(self.judge_endpoint):
+            raise InputError("a judge needs both --judge MODEL and --judge-endpoint URL")
         if self.limit is not None and self.limit < 1:
             raise InputError(f"the limit must be at least 1, not {self.limit}")
 

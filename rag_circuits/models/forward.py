@@ -210,7 +210,7 @@ def _joined_states(chunks: list[LayerState], start: int) -> dict[str, Any]:
     parts = {f.name: [getattr(chunk, f.name) for chunk in chunks] for f in fields(LayerState)[:-1]}
     return {name: None if part[0] is None else _joined(part, start) for name, part in parts.items()}
 
-# %% ../../nbs/api/models/forward.ipynb #d7500ac6
+# %% ../../nbs/api/models/forward.ipynb #7b76cec8
 class Tape(KeyValueCache):
     "One sequence's key-value cache, and what each block computed for it."
 
@@ -231,6 +231,11 @@ class Tape(KeyValueCache):
         del self.ids[start:]
         self.first, self.streams, self.states = start, [], []
         self.keep = what_to_keep(self.network, self.capacity - start)
+
+    def copy_records(self, other: "Tape") -> None:
+        "Start from the first chunk of another tape, with all that was recorded for it."
+        self.copy_cache(other, other.chunk_ends[0])
+        self.streams, self.states = other.streams[:1], other.states[:1]
 
     def stream(self, layer: int, start: int = 0) -> Tensor:
         "The residual stream that enters a block, from position `start`. One past the last is the output."

@@ -18,7 +18,7 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined, Template
 from markupsafe import Markup
 
 from ..core.credit import Shares, response_span
-from ..core.findings import CAUSES, Diagnosis
+from ..core.findings import CAUSES
 from ..core.graph import Graph, NodeKind
 from ..core.prompt import Prompt, Region
 from ..core.resources import bundled
@@ -181,7 +181,7 @@ _PROMPTS = {
     "reasoning": "Traced on the built-in prompt for step-by-step reasoning.",
 }
 
-# %% ../../nbs/api/viewer/card.ipynb #31a5dabd
+# %% ../../nbs/api/viewer/card.ipynb #72f0801f
 def _regions(why: "Explanation") -> list[dict[str, Any]]:
     example = why.example
     earlier = ["worked example"] * (example.system is None and example.prompt is None)
@@ -199,37 +199,54 @@ def _regions(why: "Explanation") -> list[dict[str, Any]]:
     ]
 
 
-def _settings(info: Mapping[str, Any]) -> dict[str, str]:
-    cap = f" or {info['max_edges']:,} edges" if info["max_edges"] else ""
-    residual = ", plus residual ones" * ((info["graph"], info["view"]) == ("flow", "layer"))
-    return {
+def _settings(info: Mapping[str, Any], fast: bool) -> dict[str, str]:
+    model = {
         "Model": f"{info['model']} ({info['revision'][:8]})",
         "Number type": f"{info['dtype']} on {info['device']}",
+    }
+    if fast:
+        return model | {"Method": "fast, with no graph"}
+    cap = f" or {info['max_edges']:,} edges" if info["max_edges"] else ""
+    residual = ", plus residual ones" * ((info["graph"], info["view"]) == ("flow", "layer"))
+    return model | {
         "Method": f"{info['graph']} graph on {info['basis']}, {info['view']} view",
         "Target": _TARGETS[info["target"]] + ", credit passed back" * info["pass_back"],
         "Pruning": f"to {info['share']:.0%}{cap}{residual if cap else ''}",
     }
 
-# %% ../../nbs/api/viewer/card.ipynb #fe0f721b
-def _diagnosis(diagnosis: Diagnosis, sentences: Sequence[str]) -> dict[str, Any]:
+# %% ../../nbs/api/viewer/card.ipynb #2ec7ae3c
+def _marked_answer(why: "Explanation") -> list[tuple[int | None, list[tuple[bool, str]]]]:
+    "Each token of the answer, cut into stretches that are marked as wrong or not."
+    tokens = response_tokens(why.credit.prompt, why.answer) if why.response == why.answer else []
+    wrong, at, found = {n for span in why.spans for n in range(span.start, span.end)}, 0, []
+    for t, piece in tokens or [(None, why.answer)]:
+        runs = groupby(range(at, at := at + len(piece)), wrong.__contains__)
+        found.append((t, [(marked, "".join(why.answer[n] for n in run)) for marked, run in runs]))
+    return found
+
+
+def _diagnosis(why: "Explanation") -> dict[str, Any]:
+    diagnosis, sentences = why.diagnosis, sentence_texts(why.credit.prompt, why.response)
     scores, several = np.array(diagnosis.risk.sentences), len(sentences) > 1
     return {
         **{name: getattr(diagnosis, name) for name in ("finding", "risk", "repair")},
         "checked": diagnosis.verification,
         "causes": CAUSES,
-        "sentences": [(text, s, 1 + (scores > s).sum()) for text, s in zip(sentences, scores, strict=True)],
+        "sentences": [
+            (text, own.verdict, s, 1 + (scores > s).sum())
+            for text, own, s in zip(sentences, why.judged, scores, strict=True)
+        ],
         "citations": [
-            (f"Sentence {c.sentence + 1}: " * several + c.summary, c.status in ("missing", "uncredited"))
-            for c in diagnosis.citations
+            (f"Sentence {c.sentence + 1}: " * several + c.summary, c.at_fault) for c in diagnosis.citations
         ],
     }
 
 
 def key_html(why: "Explanation") -> Markup:
     "The legend, what a share means, and the model and method behind this explanation."
-    return render("key", settings=_settings(why.graph.info))
+    return render("key", settings=_settings(why.info, why.graph is None), fast=why.graph is None)
 
-# %% ../../nbs/api/viewer/card.ipynb #3974c996
+# %% ../../nbs/api/viewer/card.ipynb #5e133c6e
 def card_html(why: "Explanation", *, anchor: str | None = None) -> Markup:
     "Draw one explanation as HTML."
     prompt, sentences = why.credit.prompt, [sentence for passage in why.words for sentence in passage]
@@ -237,19 +254,20 @@ def card_html(why: "Explanation", *, anchor: str | None = None) -> Markup:
         "card",
         why=why,
         example=why.example,
-        info=why.graph.info,
+        info=why.info,
         anchor=anchor,
-        traced_on=_PROMPTS[why.graph.info["prompt"]],
+        traced_on=_PROMPTS[why.info["prompt"]],
         tokens=response_tokens(prompt, why.response),
+        answer=_marked_answer(why),
         passages=_passages(why),
         regions=_regions(why),
         six=SIX,
         meanings=_METRICS,
         key="" if anchor else key_html(why),
         data=script_json(
-            {"choices": choices(why.credit, why.sources, sentences), "graph": sketch(why.graph)}
+            {"choices": choices(why.credit, why.sources, sentences), "graph": why.graph and sketch(why.graph)}
         ),
-        **_diagnosis(why.diagnosis, sentence_texts(prompt, why.response)),
+        **_diagnosis(why),
     )
     # Without the last two classes, a notebook would set the text between two prices as mathematics.
     alone = Markup('<div class="rcx tex2jax_ignore mathjax_ignore">{}{}<script>{}</script></div>')

@@ -6,7 +6,7 @@
 __all__ = ['ACTIONS', 'actions_for', 'document', 'blamed_document', 'Action', 'Overview', 'group_of', 'require_field',
            'overview_html']
 
-# %% ../../nbs/api/viewer/overview.ipynb #f82dcd93
+# %% ../../nbs/api/viewer/overview.ipynb #2f1c6708
 import json
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
@@ -17,7 +17,7 @@ from markupsafe import Markup
 
 from ..core.errors import InputError
 from ..core.example import Example, Passage
-from ..core.findings import CAUSES, Diagnosis
+from ..core.findings import CAUSES, VERDICTS, Diagnosis
 from ..core.own_prompts import sent_passages
 from ..logs.columns import follow
 from .card import render
@@ -25,7 +25,7 @@ from .card import render
 if TYPE_CHECKING:
     from rag_circuits.explainer.explanation import Explanation
 
-# %% ../../nbs/api/viewer/overview.ipynb #4588c2eb
+# %% ../../nbs/api/viewer/overview.ipynb #5ad86f92
 ACTIONS = {
     "empty": (
         "Fix the empty retrievals",
@@ -40,6 +40,19 @@ ACTIONS = {
         "It was retrieved, and then left out. Check the reranker's cut-off, or raise the context budget.",
     ),
     "rerank": ("Filter out distracting passages", "The evidence was there. Rerank, or send fewer passages."),
+    "conflict": (
+        "Resolve the passages that disagree",
+        "Two passages give different facts. Retire one, or put a date on both and prefer the newer.",
+    ),
+    "generator": (
+        "Check the model that writes the answers",
+        "It had the fact, and changed it. Ask it to quote the passage, or try a stronger model.",
+    ),
+    "additions": (
+        "Tell the model to add nothing",
+        "It says what no passage says. Tell it to use only the passages, and to say what they leave out.",
+    ),
+    "whole": ("Ask for the whole answer", "It gave a part of the gold answer. Ask for every item."),
     "ground": (
         "Hold the model to the passages",
         "It gives these answers with no passages too. Ask it to quote its source, or to decline.",
@@ -52,22 +65,28 @@ ACTIONS = {
     "refusals": ("Read the refusals", "Add gold answers, to learn whether the evidence was at hand."),
     "citations": (
         "Check the citations",
-        "They name a passage that does not exist, or one that the answer did not draw on.",
+        "They name a passage that does not exist, or one that does not support its sentence.",
     ),
     "chunks": (
         "Merge chunks that repeat each other",
         "The answer needed any one of several passages that say the same.",
     ),
-    "repairs": ("Review the repaired answers", "A repair found an answer with a lower risk."),
+    "repairs": ("Review the repaired answers", "A repair gave another answer."),
     "read": (
         "Read the answers with no clear cause",
-        "They are wrong, risky or unsupported. Start with the riskiest.",
+        "They differ from the gold answer, or could not be checked.",
     ),
 }
 _FOR_CAUSE = {"nothing_retrieved": "empty", "evidence_missing": "recall", "distractor": "rerank"}
 _FOR_CAUSE |= {"memory": "ground", "stopped_early": "steps", "unknown": "read", "evidence_dropped": "dropped"}
+_FOR_CAUSE |= {
+    "conflict": "conflict",
+    "contradiction": "generator",
+    "invented": "additions",
+    "incomplete": "whole",
+}
 
-# %% ../../nbs/api/viewer/overview.ipynb #7670ebe0
+# %% ../../nbs/api/viewer/overview.ipynb #56e3bc32
 def actions_for(diagnosis: Diagnosis) -> Iterator[str]:
     "The keys of the actions that one answer calls for."
     finding = diagnosis.finding
@@ -75,14 +94,14 @@ def actions_for(diagnosis: Diagnosis) -> Iterator[str]:
         yield {True: "loosen", False: "recall", None: "refusals"}[finding.evidence_found]
     elif finding.cause in _FOR_CAUSE:
         yield _FOR_CAUSE[finding.cause]
-    if any(citation.status in ("missing", "uncredited") for citation in diagnosis.citations):
+    if any(citation.at_fault for citation in diagnosis.citations):
         yield "citations"
     if diagnosis.verification and diagnosis.verification.status == "redundant":
         yield "chunks"
     if diagnosis.repair and diagnosis.repair.method:
         yield "repairs"
 
-# %% ../../nbs/api/viewer/overview.ipynb #55d08014
+# %% ../../nbs/api/viewer/overview.ipynb #1da5c3fd
 def document(passage: Passage) -> str:
     "The name of the document that a passage is from."
     text = " ".join(passage.text.split())
@@ -91,12 +110,8 @@ def document(passage: Passage) -> str:
 
 def blamed_document(why: "Explanation") -> str | None:
     "The document that is blamed for this answer, if any is."
-    shares, finding = why.credit.shares.passages, why.diagnosis.finding
-    if finding.cause in ("none", "memory", "refused", "evidence_dropped"):
-        return None
-    if finding.passage is not None:
-        return document(why.example.passages[finding.passage])
-    return document(why.example.passages[shares.index(max(shares))]) if max(shares, default=0) > 0 else None
+    passage = why.diagnosis.finding.passage
+    return None if passage is None else document(why.example.passages[passage])
 
 
 @dataclass(frozen=True)
@@ -108,13 +123,14 @@ class Action:
     advice: str
     count: int
 
-# %% ../../nbs/api/viewer/overview.ipynb #a5bf1900
+# %% ../../nbs/api/viewer/overview.ipynb #0165027b
 class Overview:
     "Running counts of the causes, actions and documents of some answers."
 
     def __init__(self) -> None:
         self.totals: defaultdict[str, float] = defaultdict(float)
         self.causes, self.called, self.blamed, self.retrieved = (Counter[str]() for _ in range(4))
+        self.verdicts, self.stale = Counter[str](), Counter[str]()
         self._ranks: defaultdict[int, defaultdict[str, float]] = defaultdict(lambda: defaultdict(float))
 
     def add(self, why: "Explanation") -> None:
@@ -129,6 +145,8 @@ class Overview:
         self.causes[diagnosis.finding.cause] += 1
         self.called.update(actions_for(diagnosis))
         self.blamed.update(filter(None, [blamed_document(why)]))
+        self.stale.update(filter(None, [blamed_document(why)] * (why.cause == "conflict")))
+        self.verdicts[why.verdict] += 1
         self.retrieved.update(set(map(document, passages)))
         most = max(shares, default=0)
         for place, (passage, share) in enumerate(zip(sent_passages(why.example), shares, strict=True), 1):
@@ -140,15 +158,16 @@ class Overview:
             own["top"] += share == most > 0
 
     def actions(self) -> list[Action]:
-        "The actions, commonest first. A document blamed twice, and a third of the time, gets its own."
+        "The actions, commonest first. Each of the most-blamed stale documents gets its own."
         found = [Action(key, *texts, self.called[key]) for key, texts in ACTIONS.items() if self.called[key]]
-        for name, count in self.blamed.most_common(3):
-            if count >= max(2, self.retrieved[name] / 3):
-                advice = (
-                    f"It is blamed for {count:,} of the {self.retrieved[name]:,} answers that retrieved it."
-                )
-                found.append(Action(f"document:{name}", f"Review “{name}”", advice, count))
+        for name, count in self.stale.most_common(_DOCUMENTS):
+            advice = f"Another passage contradicts it in {count:,} of the {self.retrieved[name]:,} answers that retrieved it."
+            found.append(Action(f"document:{name}", f"Review “{name}”", advice, count))
         return sorted(found, key=lambda action: -action.count)
+
+    def by_verdict(self) -> list[tuple[str, int]]:
+        "Each verdict that was given, and how often."
+        return [(verdict, self.verdicts[verdict]) for verdict in VERDICTS if self.verdicts[verdict]]
 
     def by_cause(self) -> list[tuple[str, int]]:
         "Each cause that was found, and how often."

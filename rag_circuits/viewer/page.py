@@ -34,7 +34,7 @@ _UNEXPLAINED = template("""\
 <div class="rcx-row"><p class="rcx-question rcx-text">{{ item.question or "Unreadable record" }}</p>
 {{ "failed"|verdict }}</div><p class="rcx-text">{{ item.error }}</p></section>""")
 
-# %% ../../nbs/api/viewer/page.ipynb #1dabeccc
+# %% ../../nbs/api/viewer/page.ipynb #cfbf4100
 def _diagnosed(why: "Explanation") -> dict[str, Any]:
     cause, risk, blamed = why.diagnosis.finding.cause, why.diagnosis.risk, blamed_document(why)
     tags = [f"cause:{cause}", *actions_for(why.diagnosis), *([f"document:{blamed}"] if blamed else [])]
@@ -44,11 +44,12 @@ def _diagnosed(why: "Explanation") -> dict[str, Any]:
 def _row(item: "Explanation | Failure") -> dict[str, Any]:
     if isinstance(item, Failure):
         question = item.question or "Unreadable record"
-        return {"id": item.id, "question": question, "answer": "", "verdict": "failed", "more": item.error}
+        return {"id": item.id, "question": question, "answer": "", "verdict": ["failed"], "more": item.error}
     example, shares = item.example, item.credit.shares.passages
     more = [*example.golds, *(name for p in example.passages for name in (p.title, p.source))]
     more += [str(value) for value in example.metadata.values() if isinstance(value, str | int | float)]
-    row = {"id": example.id, "question": example.question, "answer": item.answer, "verdict": item.grade}
+    verdicts = [item.verdict, *filter(None, [item.grade])]
+    row = {"id": example.id, "question": example.question, "answer": item.answer, "verdict": verdicts}
     top = {"top": shares.index(max(shares)) + 1, "share": round(max(shares), 4)} if any(shares) else {}
     return {
         **row,
@@ -57,7 +58,7 @@ def _row(item: "Explanation | Failure") -> dict[str, Any]:
         "more": " ".join(dict.fromkeys(filter(None, [*more, "has a note" * bool(item.notes)]))),
     }
 
-# %% ../../nbs/api/viewer/page.ipynb #b3373e15
+# %% ../../nbs/api/viewer/page.ipynb #884a8c27
 _PLAIN, _BLOCK = 100, 25
 
 
@@ -78,7 +79,7 @@ class _Summary:
             self.groups[row.setdefault("group", group_of(item.example, self.group_by))].add(item)
         self.rows.write(b"," * bool(self.total) + _bytes(script_json(row)))
         self.total += 1
-        self.counts[row["verdict"]] += 1
+        self.counts.update(row["verdict"])
         if isinstance(item, Failure):
             self.counts["incomplete"] += item.incomplete
             return _bytes(_UNEXPLAINED.render(item=item, anchor=f"answer-{self.total}"))

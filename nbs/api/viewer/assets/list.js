@@ -36,12 +36,12 @@ function filter() {
   const verdict = d3.select("#verdict").property("value");
   const text = (row) => (row.text ??= [row.id, row.question, row.answer, row.more].join(" ").toLowerCase());
   const { column, descending } = state;
-  const order = (a, b) => (typeof a === "string" ? collator.compare(a, b) : a - b);
+  const order = (a, b) => (typeof a === "number" ? a - b : collator.compare(a, b));
   const blank = column === "cause" ? "" : -2;
   const { tag, group } = state.picked ?? {};
   state.found = rows
     .filter((row) => (!tag || row.tags?.includes(tag)) && (group === undefined || row.group === group))
-    .filter((row) => (!verdict || row.verdict === verdict) && terms.every((term) => text(row).includes(term)))
+    .filter((row) => (!verdict || row.verdict.includes(verdict)) && terms.every((term) => text(row).includes(term)))
     .sort((a, b) => (descending ? -1 : 1) * order(a[column] ?? blank, b[column] ?? blank));
   state.shown = PAGE;
   drawRows();
@@ -59,8 +59,8 @@ function fillRow(row) {
   const line = d3.select(this);
   for (const name of ["id", "question", "answer", "cause"]) line.append("td").append("bdi").text(row[name]);
   line.append("td").text(row.calibrated ? `${Math.round(100 * row.risk)}%` : row.rank && `#${row.rank}`);
-  const verdict = line.append("td");
-  if (row.verdict) verdict.append("span").attr("class", "rcx-verdict").attr("data-verdict", row.verdict).text(row.verdict);
+  line.append("td").selectAll("span").data(row.verdict).join("span")
+    .attr("class", "rcx-verdict").attr("data-verdict", String).text(String);
   line.append("td").text(row.top ? `[${row.top}] ${signed(row.share)}` : "");
 }
 
@@ -87,7 +87,7 @@ d3.select("thead tr").selectAll("th").data(Object.keys(COLUMNS)).join("th")
     filter();
   });
 d3.select("#verdict").on("change", filter).selectAll("option.found")
-  .data([...new Set(rows.map((row) => row.verdict))].filter(Boolean).sort()).join("option").text(String);
+  .data([...new Set(rows.flatMap((row) => row.verdict))].sort()).join("option").text(String);
 d3.select("#search").on("input", filter);
 d3.select("#more").on("click", () => ((state.shown += PAGE), drawRows()));
 d3.select(window).on("hashchange", () => linked() && open(linked()));
