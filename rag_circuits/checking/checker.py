@@ -24,7 +24,7 @@ from ..core.resources import Arrays, bundled
 from ..detection.linear import read_detector, write_detector
 from ..runs.store import make_key
 
-# %% ../../nbs/api/checking/checker.ipynb #36cffb01
+# %% ../../nbs/api/checking/checker.ipynb #583b6246
 _WIDTH = 48
 
 
@@ -39,7 +39,7 @@ def _mlp(inputs: int, outputs: int) -> nn.Sequential:
 
 
 class Head(nn.Module):
-    "Gives the log-odds for words, claims and answers. A word or claim has two: wrong, and if so contradicted."
+    "Gives log-odds for words, claims and answers. A word or claim has two: wrong, and if so contradicted."
 
     def __init__(self, inputs: int) -> None:
         super().__init__()

@@ -19,9 +19,10 @@ from .markup import SOURCES, wording_of
 from .words import Word, read_words
 from ..core.text import normalise
 
-# %% ../../nbs/api/checking/claims.ipynb #d57a6439
+# %% ../../nbs/api/checking/claims.ipynb #547d5210
 _NOT = (
-    r"(?:(?:do|does|did|could|can|was|were|am|are|is|have|has|'m|'re) ?(?:not|n't)|can't|cannot|unable|fails?)"
+    r"(?:(?:do|does|did|could|can|was|were|am|are|is|have|has|'m|'re) ?(?:not"
+    r"|n't)|can't|cannot|unable|fails?)"
     r"(?: (?:\w+ly|to|be|been|able|seem|appear|quite|yet))*"
 )
 _FIND = r"(?:know|answer|find|found|locate|determine|tell|say|confirm|verify|see|identify|sure|certain|aware)"
@@ -35,7 +36,8 @@ _WAYS_TO_DECLINE = (
     rf"\bwe(?: are| were|'re)? ?{_NOT} (?:{_FIND}|(?:have|provide) {_FACTS})\b",
     rf"\b(?:i|we) (?:have no|found no|see no|lack) {_FACTS}|\bi (?:have no idea|found nothing|see nothing)",
     rf"\b{SOURCES}(?: (?:i|you|that) \w+(?: \w+)?)? (?:\w+ly )?{_NOT} {_HOLD}",
-    rf"(?:^\W*|\b(?:it|they) ){_NOT} (?:mention|specify|say|{_HOLD} (?:\w+ ){{0,3}}(?:information|details))\b",
+    rf"(?:^\W*|\b(?:it|they) ){_NOT} (?:mention|specify|say|{_HOLD} "
+    rf"(?:\w+ ){{0,3}}(?:information|details))\b",
     rf"\b{SOURCES} (?:{_HOLD} (?:nothing|no {_FACTS})|makes? no mention|(?:is|are) silent|lacks?)\b",
     rf"\b(?:(?:none|neither) of|nothing in) (?:the|these|my|your) {SOURCES}\b",
     rf"(?:^\W*|\bit(?: is|'s) )(?:unable|not able|not possible|impossible) to (?:{_FIND}|provide)\b",
@@ -50,7 +52,8 @@ _WAYS_TO_DECLINE = (
 )
 _DECLINING = re.compile("|".join(_WAYS_TO_DECLINE))
 _JOINT = re.compile(
-    r"(?i);|,? \b(?:but|although|though|however|whereas)\b|, (?:and |so )?(?=(?:I|you|please)\b)|(?<=\w) (?=\()"
+    r"(?i);|,? \b(?:but|although|though|however|whereas)\b|, (?:and |so )?(?="
+    r"(?:I|you|please)\b)|(?<=\w) (?=\()"
 )
 
 
@@ -66,15 +69,17 @@ def _without_refusals(text: str, given: str) -> str:
             clauses[n] = " " * len(clause)
     return "".join(clauses)
 
-# %% ../../nbs/api/checking/claims.ipynb #5535b459
+# %% ../../nbs/api/checking/claims.ipynb #f9500897
 _PLEASANTRIES = (
     r"sure(?: thing)?|certainly|okay|ok|hello|hi(?: there)?|you're welcome|good luck|enjoy|please",
     r"unfortunately|however|therefore|thus|additionally|note|but|so",
     r"(?:that's a )?(?:great|good) question|(?:thanks|thank you|(?:i|my) apolog\w+)(?: for(?: \w+){1,3})?",
     r"(?:i(?:'m| am) )?(?:so |very |really )?(?:sorry|afraid)|(?:i )?hope (?:this|that|it)(?: \w+)? helps?",
     r"(?:i(?:'d| would|'m| am) (?:be )?)?(?:happy|glad) to help(?: you)?(?: with that)?",
-    r"(?:let me know|feel free to (?:ask|reach out)|if you (?:have|need) (?:any )?(?:more|other|further))[a-z ']*+",
-    r"(?:is there|do you|would you|shall i|(?:how )?(?:can|may) i|anything else|could you|can you)\b[^.?]*(?=\?)",
+    r"(?:let me know|feel free to (?:ask|reach out)|if you (?:have|need) "
+    r"(?:any )?(?:more|other|further))[a-z ']*+",
+    r"(?:is there|do you|would you|shall i|(?:how )?(?:can|may) i|anything else"
+    r"|could you|can you)\b[^.?]*(?=\?)",
 )
 _PLEASANTRY = re.compile(rf"(?:\W*+(?:{'|'.join(_PLEASANTRIES)})\b){{0,6}}\W*")
 _ADVICE = re.compile(

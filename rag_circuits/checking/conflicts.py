@@ -38,7 +38,7 @@ def _same_subject(reading: Reading, claim: Sequence[Word], source: Fact, other: 
             return False
     return True
 
-# %% ../../nbs/api/checking/conflicts.ipynb #d214e5ec
+# %% ../../nbs/api/checking/conflicts.ipynb #131e4e3f
 _OLD = re.compile(r"(?i)(?<![a-z])(?:archived?|legacy|superseded|deprecated|outdated|obsolete|old)(?![a-z])")
 _NEW = re.compile(r"(?i)\b(?:since|as of|effective|updated|current|latest)\b[^.:]{0,30}")
 
@@ -58,7 +58,7 @@ def _age(passage: Passage) -> tuple[bool, bool, int | None]:
 def older(first: Passage, second: Passage) -> int | None:
     "0 or 1 for the passage that looks out of date, or None if neither does."
     ages = _age(first), _age(second)
-    for n, ((old, current, year), (other_old, other_current, other_year)) in enumerate([ages, ages[::-1]]):
+    for n, ((old, current, year), (other_old, _, other_year)) in enumerate([ages, ages[::-1]]):
         if old != other_old:
             return n if old else 1 - n
         if year and (year < other_year if other_year else not current):

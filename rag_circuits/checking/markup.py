@@ -41,7 +41,7 @@ def citations_in(answer: str) -> list[Cited]:
             found += [Cited(match.start(), number, number - 1 + from_zero) for number in numbers]
     return found
 
-# %% ../../nbs/api/checking/markup.ipynb #b8a3832b
+# %% ../../nbs/api/checking/markup.ipynb #05688bfd
 SOURCES = (
     r"(?:(?:given|provided|supplied|retrieved|available|above|attached) )?"
     r"(?:passages?|contexts?|documents?|documentation|docs|sources?|texts?|information|excerpts?|files?"
@@ -53,7 +53,8 @@ _THOUGHT = re.compile(
 )
 _POINTER = re.compile(
     r"\b(?:according to|based on|(?:as )?(?:stated|mentioned|described|noted|shown) in) "
-    rf"(?:(?:the |these )?(?:information (?:\w+ )?(?:in|from) (?:the )?)?{SOURCES}(?: \d+(?:(?:,| and|, and) \d+)*)?)\b,?"
+    rf"(?:(?:the |these )?(?:information (?:\w+ )?(?:in|from) "
+    rf"(?:the )?)?{SOURCES}(?: \d+(?:(?:,| and|, and) \d+)*)?)\b,?"
     r"|\bpassage \d+ (?:also )?(?:states|says|mentions|notes|explains|suggests|indicates)(?: that)?",
     re.IGNORECASE,
 )

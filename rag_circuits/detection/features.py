@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['FEATURES_VERSION', 'pool', 'risk_features', 'credit_features', 'observe']
 
-# %% ../../nbs/api/detection/features.ipynb #e85b4238
+# %% ../../nbs/api/detection/features.ipynb #31ec49b2
 import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -19,7 +19,6 @@ from scipy.special import logit
 
 from ..confabulation.confidence import coverage
 from ..core.credit import Credit, answer_sentences, response_span
-from ..core.example import Example
 from ..core.graph_files import graph_columns
 from ..core.prompt import Prompt, Region
 from ..core.text import content_words, overlap, sentences, words_in

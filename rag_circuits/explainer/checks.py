@@ -75,7 +75,7 @@ def observe(
     features = word_features(reading, entailer, own, choices) if choices else {}
     return Observation(reading, features, choices, weights.numpy())
 
-# %% ../../nbs/api/explainer/checks.ipynb #823dc62e
+# %% ../../nbs/api/explainer/checks.ipynb #de679a21
 class CheckedAnswer:
     "Gives the check, the grade and the risk of one answer, from the cache where it can."
 
@@ -139,7 +139,7 @@ class CheckedAnswer:
         return Risk(whole, tuple(each), "unsupported", None, outside, not outside)
 
     def flow(self) -> tuple[Credit, AnswerSources]:
-        "What attention carried from the prompt into the answer, in the upper layers. It stands in for a trace."
+        "What attention carried from the prompt to the answer in the upper layers, in place of a trace."
         prompt, saved = self.answer.prompt, self._saved[2]
         rows = np.zeros((len(span := response_span(prompt)), len(prompt)), np.float32)
         rows[:, 1 : span.start] = saved["sources"][:, 1:] * saved["weights"][:, None]

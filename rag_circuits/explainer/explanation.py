@@ -244,7 +244,7 @@ def _as_text(why: "Explanation") -> str:
     flagged = [c.summary for c in why.diagnosis.citations if c.at_fault]
     return "\n".join([*lines, *flagged, *why.notes])
 
-# %% ../../nbs/api/explainer/explanation.ipynb #4d5c5fc8
+# %% ../../nbs/api/explainer/explanation.ipynb #a87d9658
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class Explanation(_Traced):
     "One answer, traced and diagnosed. In Jupyter it shows the passages shaded by their credit."
@@ -256,7 +256,7 @@ class Explanation(_Traced):
 
     @property
     def verdict(self) -> str:
-        "`supported`, `contradicted`, `unsupported`, `refused` or `unchecked`: the answer against its passages."
+        "Against the passages: `supported`, `contradicted`, `unsupported`, `refused` or `unchecked`."
         return self.diagnosis.check.verdict
 
     @property

@@ -123,7 +123,7 @@ class Action:
     advice: str
     count: int
 
-# %% ../../nbs/api/viewer/overview.ipynb #0165027b
+# %% ../../nbs/api/viewer/overview.ipynb #6030f9f4
 class Overview:
     "Running counts of the causes, actions and documents of some answers."
 
@@ -161,7 +161,8 @@ class Overview:
         "The actions, commonest first. Each of the most-blamed stale documents gets its own."
         found = [Action(key, *texts, self.called[key]) for key, texts in ACTIONS.items() if self.called[key]]
         for name, count in self.stale.most_common(_DOCUMENTS):
-            advice = f"Another passage contradicts it in {count:,} of the {self.retrieved[name]:,} answers that retrieved it."
+            among = f"{count:,} of the {self.retrieved[name]:,} answers that retrieved it"
+            advice = f"It looks out of date: another passage contradicts it in {among}."
             found.append(Action(f"document:{name}", f"Review “{name}”", advice, count))
         return sorted(found, key=lambda action: -action.count)
 
