@@ -93,12 +93,12 @@ def _count(log: Path, records: Spool, settings: Settings, tokenizer: Any, window
         counts["longest"] = max(counts["longest"], len(prompt) + written)
     return counts
 
-# %% ../../nbs/api/cli/explain.ipynb #f7385bd0
+# %% ../../nbs/api/cli/explain.ipynb #b82545dd
 def _dry_run(args: Namespace, records: Spool, settings: Settings) -> int:
     "Print the estimates, and return 1 if any record would fail."
-    from rag_circuits.models.entailment import ENTAILER_BYTES, ENTAILMENT_MODEL
+    from rag_circuits.models.entailment import ENTAILER_BYTES
     from rag_circuits.models.generation import batch_bytes
-    from rag_circuits.models.hub import describe_model, download_bytes
+    from rag_circuits.models.hub import ENTAILMENT_MODEL, describe_model, download_bytes
     from rag_circuits.models.loading import DEFAULT_MODEL, DTYPES, choose_device
     from rag_circuits.models.network import fastest_dtype
     from rag_circuits.tracing.memory import BASE_BYTES, flow_memory, seconds_per_token

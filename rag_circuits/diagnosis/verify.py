@@ -5,18 +5,18 @@
 # %% auto #0
 __all__ = ['removal_drops', 'Remover', 'verify_blame']
 
-# %% ../../nbs/api/diagnosis/verify.ipynb #61277fb5
+# %% ../../nbs/api/diagnosis/verify.ipynb #827b873d
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 import torch
 
+from ..checking.citations import overlapping
 from ..core.example import Example, Passage
 from ..core.findings import Verification
 from ..core.prompt import Prompt, Region
 from .causes import listed
-from .evidence import overlapping
 from ..models.control import first_reader
 from ..models.forward import Tape, feed
 from ..models.loading import Model

@@ -6,7 +6,7 @@
 __all__ = ['PASSES', 'models_of', 'Requirements', 'requirements_of', 'unmet', 'fetch', 'prompt_tokens', 'passes_of', 'shape_of',
            'memory_of']
 
-# %% ../../nbs/api/study/preflight.ipynb #23935af7
+# %% ../../nbs/api/study/preflight.ipynb #6e8373ea
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -17,13 +17,13 @@ from urllib.parse import urlsplit
 from ..core.errors import InputError, ModelError
 from ..data.benchmarks import BENCHMARKS, benchmark_files
 from ..data.labelled import load_ragtruth
-from ..models.hub import describe_model, fetch_model, unavailable
+from ..models.hub import ENTAILMENT_MODEL, describe_model, fetch_model, unavailable
 from .profiles import Step
 
 if TYPE_CHECKING:
     import torch
 
-# %% ../../nbs/api/study/preflight.ipynb #0caac052
+# %% ../../nbs/api/study/preflight.ipynb #adf9ac8d
 def models_of(step: Step) -> list[str]:
     "The language models that a notebook loads on this machine."
     own = step.settings
@@ -42,6 +42,9 @@ class Requirements:
     judges: tuple[tuple[str, str], ...]  # the model and address of each one that is not on this machine
 
 
+_CHECKING = ("risk", "diagnosis", "repair", "verdicts")  # these load the entailment model
+
+
 def requirements_of(steps: Sequence[Step]) -> Requirements:
     "Collect what these notebooks require, from their settings."
     each = [step.settings for step in steps]
@@ -56,9 +59,10 @@ def requirements_of(steps: Sequence[Step]) -> Requirements:
         for own in each
         if own.get("judge") and urlsplit(own["judge_endpoint"]).hostname not in local
     ]
+    checks = any(step.stage != "paper" and step.name in _CHECKING for step in steps)
     return Requirements(
         tuple(dict.fromkeys(name for step in steps for name in models_of(step))),
-        tuple(dict.fromkeys(own["encoder"] for own in each if "encoder" in own)),
+        (*dict.fromkeys(own["encoder"] for own in each if "encoder" in own), *[ENTAILMENT_MODEL] * checks),
         tuple(name for name in BENCHMARKS if name in {n.removeprefix("mix-") for n in named}),
         any(own.get("ragtruth") for own in each),
         tuple(dict.fromkeys(remote)),
@@ -128,7 +132,7 @@ def _trained(own: _Settings) -> int:
 def _question_count(own: _Settings) -> int:
     return int(own["questions"] * len(own["datasets"]))
 
-# %% ../../nbs/api/study/preflight.ipynb #af33cbc8
+# %% ../../nbs/api/study/preflight.ipynb #411200fe
 def _control(s: _Settings) -> float:
     routing = _traced(s, 5) if s["graph"] == "direct" else 150
     answers = s["questions"] * (_read(s, 5) + 2 * _REASONING) + 4 * s["ablated"] * _REASONING
@@ -160,11 +164,14 @@ PASSES: dict[str, Callable[[_Settings], float]] = {
     "injection": lambda s: (s["questions"] + s["iterated"]) * (2 * _read(s, 5) + 1800),
     "chains": lambda s: len(s["lengths"]) * (s["questions"] + s["invented"]) * 900,
     "escalation": lambda s: _question_count(s) * (2 * _read(s, 5) + 600),
-    "risk": lambda s: (
-        _question_count(s) * (_read(s, s["retrieved_passages"]) + 200) + s["ragtruth"] * 616 * 600
+    "risk": lambda s: (s["edits"] or 660) * 200 + s["ragtruth"] * (s["observed"] * 900 + s["entailed"] * 200),
+    "verdicts": lambda s: (
+        (s["edits"] or 220) * 200 + s["ragtruth"] * (900 * 900 + s["transferred"] * 3300 + s["cited"] * 1500)
     ),
     "diagnosis": lambda s: (
-        8 * s["cases"] * 600 + 2 * _question_count(s) * 2 * prompt_tokens(s, s["context_passages"])
+        8 * s["cases"] * 300
+        + (s["edits"] or 220) * 200
+        + 2 * _question_count(s) * 2 * prompt_tokens(s, s["context_passages"])
     ),
     "repair": lambda s: _question_count(s) * 4 * prompt_tokens(s, s["retrieved_passages"]),
     "models": lambda s: (
