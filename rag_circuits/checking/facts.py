@@ -17,7 +17,7 @@ from .words import Word, read_words
 from ..core.example import Passage
 from ..core.text import sentences
 
-# %% ../../nbs/api/checking/facts.ipynb #20757516
+# %% ../../nbs/api/checking/facts.ipynb #d6891e70
 _RULE = re.compile(r"\s*\|?(?:\s*:?-{2,}:?\s*\|)+(?:\s*:?-{2,}:?)?\s*")
 _FIELD = re.compile(r"""["']\w[\w ]*["']\s*:\s*["'\[{\w-]""")
 _RECORD_EDGE = re.compile(r"""(?:["'][\w ]+["']\s*:\s*\[?\s*)?\{|(?<=\})""")
@@ -51,7 +51,8 @@ def as_prose(text: str) -> str:
     "The text on one line, without the punctuation of Markdown and JSON."
     if _FIELD.search(text):
         text = re.sub(r"""[{}\[\]"_]|(?<!\w)'|'(?!\w)""", " ", text)
-    return re.sub(r" (?=[:,.;](?!\w))", "", " ".join(re.sub(r"[*`#|]|__", "", text).split())).strip(",;- ")
+    line = re.sub(r" (?=[:,.;](?!\w))", "", " ".join(re.sub(r"[*`#|]|__", "", text).split()))
+    return re.sub(r"^(?:[,; ]|-(?![\d.$€£]))+", "", line).rstrip(",;- ")  # a bullet goes, a minus stays
 
 # %% ../../nbs/api/checking/facts.ipynb #6262415b
 def _pieces(text: str, start: int, end: int) -> Iterator[tuple[int, int]]:

@@ -70,8 +70,9 @@ class Grounds:
     def alignment(self) -> Alignment:
         return align(self.claim.words, self.best)
 
-# %% ../../nbs/api/checking/reading.ipynb #bece8598
+# %% ../../nbs/api/checking/reading.ipynb #83c509f9
 _ROOM = 256  # the words that an answer's premises share, so that a long answer stays cheap to check
+_REFERS_BACK = re.compile(r"(?:It|Its|They|Their|He|His|She|Her)\b")  # to the claim before
 
 
 @dataclass(frozen=True, eq=False)
@@ -139,9 +140,10 @@ class Reading:
         for claim in checked:
             rows = slice(start, start := start + len(claim.words))
             words = read_words(claim.text)
-            ranked = self.facts.ranked(words, self.asked, _most_read(self.flow[rows].sum(0)))
+            topic = found[-1].claim.words if found and _REFERS_BACK.match(claim.text) else self.asked
+            ranked = self.facts.ranked(words, topic, _most_read(self.flow[rows].sum(0)))
             room = min(max(_ROOM // len(checked), 32), 64)
-            chosen = self.facts.choose(words, self.asked, ranked, room)
+            chosen = self.facts.choose(words, topic, ranked, room)
             own = [self.facts.all[n] for n in chosen]
             found.append(Grounds(claim, rows, ranked, chosen, own, self.facts.premise(chosen)))
         return found

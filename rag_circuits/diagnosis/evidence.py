@@ -90,14 +90,14 @@ def evidence_found(example: Example) -> bool | None:
     long = [gold for gold in example.golds if len(content_words(gold)) > 4]
     return bool(holders(example, example.golds)) or any(holds(text, gold, question) for gold in long)
 
-# %% ../../nbs/api/diagnosis/evidence.ipynb #5947e3df
+# %% ../../nbs/api/diagnosis/evidence.ipynb #56779c69
 def _subject(passage: Passage) -> str:
     return passage.title or next(iter(names_in(passage.text)), "")
 
 
-def _is_about(passage: Passage, answer: str) -> bool:
+def _is_about(passage: Passage, answer: str, question: str) -> bool:
     subject = re.sub(r"\s*\(.*\)$", "", passage.title) or next(iter(names_in(passage.text)), "")
-    return bool(subject) and is_correct(answer, [subject])
+    return bool(subject) and not contains(question, [subject]) and is_correct(answer, [subject])
 
 
 def is_a_step(example: Example, answer: str) -> bool:
@@ -110,7 +110,7 @@ def is_a_step(example: Example, answer: str) -> bool:
     index = _AnswerIndex(map(_text, passages), question)
     reached, wanted = set[int](), set(example.golds)
     while new := {j for text in wanted for j in index.find(text)} - reached:
-        if about := {j for j in new if _is_about(passages[j], answer)}:
+        if about := {j for j in new if _is_about(passages[j], answer, question)}:
             return bool(index.find(answer) - about)
         reached |= new
         wanted = {name for j in new if (name := _subject(passages[j])) and not contains(question, [name])}
