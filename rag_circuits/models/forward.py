@@ -58,7 +58,10 @@ def pattern_strips(
         else:
             yield rows, seen, grid.softmax(-1).mul_(logs.exp_()).view_as(scores)
 
-# %% ../../nbs/api/models/forward.ipynb #a0ef3310
+# %% ../../nbs/api/models/forward.ipynb #66ad6cb9
+_LARGEST_MASK = 2**22  # entries; past this, strips take less memory than the fused kernel's mask
+
+
 def attend(
     attention: Attention, q: Tensor, k: Tensor, v: Tensor, *, rules: Rules = (), decoding: bool = False
 ) -> Tensor:
@@ -73,6 +76,12 @@ def attend(
         mask = None if logs is None else logs.to(q.dtype)
         fused = F.scaled_dot_product_attention(q[None], k[None], v[None], mask, scale=attention.scale)
         return fused.reshape(1, -1)
+    plain = not rules and attention.softcap is None and window >= length
+    if plain and q.is_cpu and (rows == length or rows * length <= _LARGEST_MASK):
+        mask = None if rows == length else q.new_full((rows, length), -torch.inf).triu_(length - rows + 1)
+        options: dict[str, Any] = {"is_causal": mask is None, "scale": attention.scale, "enable_gqa": True}
+        fused = F.scaled_dot_product_attention(q.transpose(0, 1)[None], k[None], v[None], mask, **options)
+        return fused[0].transpose(0, 1).reshape(rows, -1)
     z = torch.empty_like(q)
     for strip, seen, pattern in pattern_strips(attention, q, k, rules=rules):
         z[strip] = torch.bmm(pattern, v[:, seen]).view(q.shape[1], -1, q.shape[2]).transpose(0, 1)
