@@ -1,68 +1,78 @@
-"""What a `flow` trace costs, in plain Hugging Face forward passes of the same prompt and number type.
+"""What explaining a real long answer costs, in plain Hugging Face forward passes of the same tokens.
 
-Goals: a logged answer in 2.2 passes, and 1.3 added to an answer that we generate.
-A trace here is all of it: the credits, the graph, its pruning and the six metrics.
-The peer is timed twice: as it is usually called, and computing the answer's logits only.
+Goals: 3.0 passes, and 2.0 with --fast, whatever the number of sentences.
+All of `explain` is timed, from an empty cache to the written report: both models, the checker and the graph.
+The answers are RAGTruth's, from RAG_CIRCUITS_DATA. No two have the same passages, so none shares a prefix.
 """
 
 import sys
 
 sys.path.append(sys.path.pop(0))  # or this file would hide the standard library's `trace`
 
-from dataclasses import replace
+import os
+from functools import partial
+from tempfile import TemporaryDirectory
 
 import harness
 import pandas as pd
 import torch
 
-from rag_circuits.metrics.structure import graph_metrics
-from rag_circuits.models.generation import Response, respond
-from rag_circuits.models.loading import DEFAULT_MODEL, load_model
-from rag_circuits.models.prompts import Style, build_prompt
-from rag_circuits.tracing.trace import trace
+from rag_circuits.checking.reading import Reading
+from rag_circuits.core.example import Example
+from rag_circuits.data.labelled import load_ragtruth
+from rag_circuits.explainer.explainer import Explainer
+from rag_circuits.explainer.outputs import Explanations
+from rag_circuits.models.loading import DEFAULT_MODEL, Model, load_model
+from rag_circuits.models.prompts import build_prompt
+from rag_circuits.study.verdicts import explained
+
+GROUPS = {"1 to 3": 3, "4 to 8": 8, "9 or more": float("inf")}  # by the most sentences in an answer
+
+
+def answers(each: int) -> dict[str, list[Example]]:
+    found: dict[str, list[Example]] = {name: [] for name in GROUPS}
+    for example in {example.group: example for example in load_ragtruth("qa", "train")}.values():
+        sentences = len(Reading(example, example.answer or "").claims)
+        found[next(name for name, most in GROUPS.items() if sentences <= most)].append(example)
+    return {name: examples[:each] for name, examples in found.items()}
+
+
+def explain(model: Model, example: Example, *, fast: bool) -> None:
+    with TemporaryDirectory() as folder:
+        os.environ["RAG_CIRCUITS_CACHE"] = f"{folder}/cache"
+        Explanations(explained(Explainer(model, fast=fast), [example])).save(f"{folder}/report")
 
 
 @torch.no_grad()
+def timed(model: Model, example: Example) -> dict[str, float]:
+    ids = torch.tensor([build_prompt(model.tokenizer, example).ids], device=model.network.device)
+    jobs = {
+        "default": partial(explain, model, example, fast=False),
+        "forward": partial(model.hf, ids),
+        "fast": partial(explain, model, example, fast=True),
+    }
+    return {"tokens": ids.shape[1], **{name: harness.seconds(job) for name, job in jobs.items()}}
+
+
 def main() -> None:
     parser = harness.parser(__doc__, DEFAULT_MODEL)
-    parser.add_argument("--tokens", type=int, default=600)
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--answers", type=int, default=6, help="in each group of lengths")
     args = parser.parse_args()
-    model = load_model(args.model, dtype=args.dtype)
-    logged = harness.example_of_length(model, args.tokens)
-    prompt = build_prompt(model.tokenizer, logged)
-    ids = torch.tensor([prompt.ids], device=model.network.device)
-
-    def answer(for_tracing: bool) -> Response:
-        [(_, response)] = respond(model, [replace(logged, answer=None)], Style(), for_tracing=for_tracing)
-        assert isinstance(response, Response)
-        return response
-
-    jobs = {
-        "forward": lambda: model.hf(ids),
-        "lean forward": lambda: model.hf(ids, use_cache=False, logits_to_keep=len(prompt.final) + 1),
-        "logged": lambda: graph_metrics(trace(model, prompt).graph),
-        "generate": lambda: answer(False),
-        "generate and trace": lambda: graph_metrics(trace(model, answer(True)).graph),
-    }
-    rounds = harness.take_turns(jobs, args.rounds)
-    for times in rounds:
-        times["added by tracing"] = times["generate and trace"] - times["generate"]
-    memory = {}
-    for name, job in jobs.items():
-        with harness.peak_memory(model) as used:
-            job()
-        memory[name] = {"peak_gb": used["peak"] / 1e9, "added_gb": (used["peak"] - used["before"]) / 1e9}
-    rows = []
-    for name in rounds[0]:
-        passes, lean, own = (
-            harness.spread([times[name] / times.get(peer, 1) for times in rounds])
-            for peer in ("forward", "lean forward", "")
-        )
-        row = {"job": name, "seconds": own["median"], "passes": passes.pop("median"), **passes}
-        rows.append({**row, "lean_passes": lean["median"], **memory.get(name, {})})
-    about = {"tokens": len(prompt), "rounds": args.rounds, "gap": trace(model, prompt).credit.gap}
-    harness.save(pd.DataFrame(rows), args.out, "trace", model, **about)
+    model, chosen = load_model(args.model, dtype=args.dtype), answers(args.answers)
+    timed(model, chosen["4 to 8"][0])  # loads the entailment model, and warms both up
+    times = {name: pd.DataFrame(timed(model, example) for example in own) for name, own in chosen.items()}
+    rows = [
+        {
+            **{"mode": mode, "sentences": name, "answers": len(own), "tokens": round(own["tokens"].mean())},
+            "passes": own[mode].sum() / own["forward"].sum(),
+            "low": (own[mode] / own["forward"]).min(),
+            "high": (own[mode] / own["forward"]).max(),
+            "answers_an_hour": round(3600 / own[mode].mean()),
+        }
+        for mode in ("default", "fast")
+        for name, own in (times | {"all": pd.concat(times.values())}).items()
+    ]
+    harness.save(pd.DataFrame(rows), args.out, "explain", model)
 
 
 if __name__ == "__main__":

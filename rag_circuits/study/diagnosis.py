@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['PLANTED', 'as_logged', 'planted_cases', 'what_happened', 'measure_diagnosis', 'measure_repair']
 
-# %% ../../nbs/api/study/diagnosis.ipynb #aca1b907
+# %% ../../nbs/api/study/diagnosis.ipynb #da01b864
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -20,6 +20,7 @@ from ..data.questions import load_questions
 from ..diagnosis.repair import REPAIR_VERSION
 from ..explainer.cache import CachedAnswer
 from ..explainer.checks import CheckedAnswer
+from ..explainer.explainer import Explainer
 from ..explainer.explanation import Explanation
 from ..models.generation import Response
 from ..models.grading import contains, is_correct
@@ -109,7 +110,7 @@ def what_happened(example: Example, answer: str, correct: bool | None) -> str:
     kinds = {p.supporting for p in example.passages if contains(f"{p.title} {p.text}", [answer])}
     return "kept, a distractor's words" if kinds == {False} else "kept, otherwise wrong"
 
-# %% ../../nbs/api/study/diagnosis.ipynb #025d5a2b
+# %% ../../nbs/api/study/diagnosis.ipynb #9b74a922
 def _explained(
     model: Model, examples: Sequence[Example]
 ) -> tuple[pd.DataFrame, list[tuple[Example, Explanation]]]:
@@ -121,7 +122,7 @@ def _explained(
     settings, by_id = {"checker": shipped_checker().digest}, {example.id: example for example in examples}
     rows = measure("diagnosis", measurement, model, examples, Style(), settings, keep="cache")
     asked = [by_id[id] for id in rows["id"]]
-    return rows, list(zip(asked, explained(model, asked), strict=True))
+    return rows, list(zip(asked, explained(Explainer(model, fast=True), asked), strict=True))
 
 
 def _joined(rows: pd.DataFrame, more: Sequence[dict[str, Any]]) -> pd.DataFrame:
@@ -137,7 +138,9 @@ def measure_diagnosis(
 ) -> pd.DataFrame:
     "A row for each example, with the `truth`, the `cause` and the `cause_without_gold`."
     rows, pairs = _explained(model, examples)
-    blind = explained(model, [replace(example, gold=None, aliases=()) for example, _ in pairs])
+    blind = explained(
+        Explainer(model, fast=True), [replace(example, gold=None, aliases=()) for example, _ in pairs]
+    )
     found = []
     for (example, why), alone, correct in zip(pairs, blind, rows["correct"], strict=True):
         happened = truth(example, why.answer, None if pd.isna(correct) else bool(correct))

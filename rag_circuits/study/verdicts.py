@@ -110,10 +110,10 @@ def verdict_row(seen: Observation, checker: Checker) -> dict[str, Any]:
         },
     }
 
-# %% ../../nbs/api/study/verdicts.ipynb #aeed2d9b
-def explained(model: Model, examples: Sequence[Example]) -> Iterator[Explanation]:
-    "Explain each example as `--fast` does, and raise if one can't be."
-    for why in Explainer(model, fast=True).explain_records(examples):
+# %% ../../nbs/api/study/verdicts.ipynb #22fd3067
+def explained(explainer: Explainer, examples: Sequence[Example]) -> Iterator[Explanation]:
+    "Explain each example, and raise if one can't be."
+    for why in explainer.explain_records(examples):
         if isinstance(why, Failure):
             raise InputError(f"{why.id}: {why.error}")
         yield why
@@ -121,7 +121,7 @@ def explained(model: Model, examples: Sequence[Example]) -> Iterator[Explanation
 
 def source_rows(model: Model, examples: Sequence[Example]) -> Iterator[dict[str, Any]]:
     "A row for each cited sentence of these answers."
-    for example, why in zip(examples, explained(model, examples), strict=True):
+    for example, why in zip(examples, explained(Explainer(model, fast=True), examples), strict=True):
         for sentence, place in zip(why.sentences, why.judged, strict=True):
             near = (
                 own
