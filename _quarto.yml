@@ -28,6 +28,7 @@ website:
       - section: Guides
         contents:
           - nbs/guides/10_fix.qmd
+          - nbs/guides/13_verdicts.qmd
           - nbs/guides/01_logs.qmd
           - nbs/guides/12_traces.qmd
           - nbs/guides/09_route.qmd

@@ -7,10 +7,9 @@ from pathlib import Path
 import pandas as pd
 
 from rag_circuits.report.confabulation import SPIKE, arm_contrast, lead, scores_of
-from rag_circuits.report.detection import detector_table, repair_table
+from rag_circuits.report.detection import detector_table, repair_table, verdict_scores
 from rag_circuits.report.routing import control_table
 from rag_circuits.report.structure import mean_auroc
-from rag_circuits.stats.contrast import auroc
 from rag_circuits.study.blame import blame_table, sentence_table
 from rag_circuits.study.escalation import decided
 from rag_circuits.study.results import by_question, load_answers, load_results
@@ -42,19 +41,17 @@ def tool() -> Iterator[Headline]:
     found = f"{times['seconds, after generating']:.1f} times faster, with {times['drop, top 3 removed']:.0%}"
     question = "[Beside ContextCite's method](nbs/paper/08_blame.ipynb)"
     yield question, f"{found} of its drop at 3 sentences", setting(rows, judge="no judge"), "ours"
-    rows = load_results("", "risk_long")
-    own = rows[rows["sentence"] == 0]
-    ours, words = (
-        auroc(own[name], ~own["correct"], groups=own["group"]) for name in ("detector", "new words")
-    )
-    found = f"AUROC {ours:.2f} (counting new words: {words.value:.2f})"
-    question = "[Risk finds large models' unsupported answers](nbs/paper/18_risk.ipynb)"
-    yield question, found, setting(rows, "`flow` on neurons", "RAGTruth's annotators"), "ours"
+    rows = load_results("", "verdicts_qa")
+    own = verdict_scores(rows)
+    found = f"AUROC {own['AUROC']:.2f} (counting new words: {own['AUROC of new words'].value:.2f}); "
+    found += f"answer F1 {own['answer F1']:.2f}; span F1 {own['span F1']:.2f}"
+    question = "[Verdicts find large models' unsupported answers and words](nbs/paper/18_risk.ipynb)"
+    yield question, found, setting(rows, "no graph", "RAGTruth's annotators"), "ours"
     rows = load_results("", "repair_*")
-    [(_, n, fixed, broken, gain)] = repair_table(rows, ["after escalate"], [""]).to_numpy()
+    [(_, n, fixed, broken, gain)] = repair_table(rows, ["escalate right"], [""]).to_numpy()
     found = f"fixes {fixed} of {n} answers and breaks {broken}; accuracy {gain:+.2f}"
-    question = "[Repair by escalation, chosen by risk](nbs/paper/19_repair.ipynb)"
-    yield question, found, setting(rows, "`flow` on neurons"), "ours"
+    question = "[Repair by always escalating](nbs/paper/19_repair.ipynb)"
+    yield question, found, setting(rows, "no graph"), "ours"
 
 
 def first_paper() -> Iterator[Headline]:
