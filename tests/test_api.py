@@ -268,3 +268,24 @@ def test_memory_holds_one_chunk_of_a_log(tiny_chat, traces, monkeypatch):
     monkeypatch.setattr(explainer, "_CHUNK", 2)
     deque(rc.Explainer(tiny_chat).explain_records(rc.Example(str(n), f"{n}?") for n in range(6)), 0)
     assert len(counts) == 6 and all(tapes <= 2 and graphs <= 1 for tapes, graphs in counts)
+
+
+def test_fast_gives_the_same_verdicts_with_no_graph(tiny_chat, tmp_path, monkeypatch):
+    found = []
+    for fast in (False, True):
+        monkeypatch.setenv("RAG_CIRCUITS_CACHE", str(tmp_path / str(fast)))
+        answer = "It is on the Dessel. It has 14 bridges and a famous castle."
+        found.append(rc.explain(tiny_chat, QUESTION, PASSAGES, answer=answer, fast=fast))
+    whole, fast = found
+    assert whole.spans and (fast.verdict, fast.spans) == (whole.verdict, whole.spans)
+    assert fast.risk == pytest.approx(whole.risk, abs=1e-3) and whole.graph and fast.graph is None
+
+
+def test_answers_with_the_same_passages_share_a_pass_over_them(tiny_chat, empty_cache, monkeypatch):
+    read, real = [], Tape.extend
+    monkeypatch.setattr(
+        Tape, "extend", lambda self, ids, *a, **k: read.append(len(ids)) or real(self, ids, *a, **k)
+    )
+    base = {"question": QUESTION, "passages": ["The Dessel floods in spring. " * 60]}
+    rc.explain_log(tiny_chat, [base | {"answer": a} for a in ("Aul", "Dessel", "Thames")], fast=True)
+    assert sum(count > 300 for count in read) == 1

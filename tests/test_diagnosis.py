@@ -1,4 +1,4 @@
-"""Causes, citations and the check by removal."""
+"""Causes, actions and the check by removal."""
 
 from dataclasses import replace
 
@@ -6,17 +6,22 @@ import pytest
 from tiny_models import log_probs
 
 import rag_circuits as rc
+from rag_circuits.checking.citations import overlapping
+from rag_circuits.checking.claims import is_refusal
+from rag_circuits.checking.grades import Grade
+from rag_circuits.checking.reading import Reading
+from rag_circuits.checking.spans import span_of
 from rag_circuits.core.errors import InputError
 from rag_circuits.core.example import Example, Hop, OwnPrompt, Passage
-from rag_circuits.core.findings import CAUSES
+from rag_circuits.core.findings import Check
 from rag_circuits.core.prompt import Region
 from rag_circuits.diagnosis.causes import Case, find_cause
-from rag_circuits.diagnosis.evidence import check_citations, cited, holds, is_refusal, overlapping
+from rag_circuits.diagnosis.evidence import holds
 from rag_circuits.diagnosis.repair import with_passages
 from rag_circuits.diagnosis.verify import Remover, verify_blame
 from rag_circuits.models.grading import is_correct
 from rag_circuits.models.prompts import build_prompt
-from rag_circuits.study.diagnosis import planted_cases
+from rag_circuits.study.diagnosis import PLANTED, planted_cases
 from rag_circuits.viewer.overview import Overview
 
 QUESTION = "Which river flows through the town where Orla Quenby was born?"
@@ -26,10 +31,23 @@ BORN, RIVAL, GOLD = map(
 ALL = (BORN, RIVAL, GOLD)
 
 
-def cause(answer, passages=ALL, gold="Dessel", question=QUESTION, shares=None, **more):
-    example = Example("1", question, passages, gold=gold)
-    correct = is_correct(answer, [gold], question) if gold else None
-    return find_cause(Case(example, answer, shares or [0.1] * len(passages), correct, **more))
+def diagnosed(example, answer, shares=None, verdict="supported", closed=None, partial=False):
+    "The cause, given a verdict and the model's answer with no passages. A wrong answer is marked whole."
+    reading, verdict = Reading(example, answer), "refused" if is_refusal(answer) else verdict
+    wrong = reading.grounds if verdict in ("contradicted", "unsupported") else []
+    spans = tuple(span_of(reading, own, range(len(own.claim.words)), verdict) for own in wrong)
+    grade = Grade(
+        is_correct(answer, example.golds, example.question) if example.golds else None, partial=partial
+    )
+    shares = shares or [0.1] * len(example.passages)
+    return find_cause(Case(example, answer, shares, Check(verdict, 0.5, spans=spans), grade, lambda: closed))
+
+
+def cause(answer, passages=ALL, gold="Dessel", question=QUESTION, **more):
+    return diagnosed(Example("1", question, passages, gold=gold), answer, **more)
+
+
+NEW, DENIED = {"verdict": "unsupported"}, {"verdict": "contradicted"}
 
 
 @pytest.mark.parametrize(
@@ -38,14 +56,17 @@ def cause(answer, passages=ALL, gold="Dessel", question=QUESTION, shares=None, *
         ("Aul", {"passages": ()}, "nothing_retrieved", "nothing_retrieved"),
         ("I don't know", {"passages": (Passage(" "),)}, "nothing_retrieved", "nothing_retrieved"),
         ("Aul", {"passages": (BORN, RIVAL)}, "evidence_missing", "none"),
-        ("Aul", {"passages": (RIVAL,)}, "evidence_missing", "evidence_missing"),
+        ("Aul", {"passages": (RIVAL,), **NEW}, "evidence_missing", "evidence_missing"),
         ("The Aul [2].", {}, "distractor", "none"),
-        ("Aul", {"risky": True}, "distractor", "unknown"),
+        ("Tarnwick is on the Aul.", DENIED, "distractor", "distractor"),
         ("Tarnwick", {}, "stopped_early", "none"),
-        ("Thames", {"survives": True}, "memory", "memory"),
-        ("Thames", {"survives": False}, "unknown", "unknown"),
-        ("Dessel", {"passages": (BORN,), "survives": True}, "memory", "memory"),
-        ("Dessel", {"survives": True}, "none", "none"),
+        ("Thames", {"closed": "Thames", **NEW}, "memory", "memory"),
+        ("Thames", {"closed": "Seine", **NEW}, "invented", "invented"),
+        ("Tarnwick is on the Thames.", DENIED, "contradiction", "contradiction"),
+        ("Dessel", {"passages": (BORN,), "closed": "Dessel", **NEW}, "memory", "memory"),
+        ("Dessel", {"closed": "Dessel"}, "none", "none"),
+        ("A river", {"partial": True}, "incomplete", "none"),
+        ("Der Fluss", {"verdict": "unchecked"}, "unknown", "unknown"),
         ("The passages do not say.", {}, "refused", "refused"),
     ],
 )
@@ -55,9 +76,7 @@ def test_each_cause_with_a_gold_answer_and_without(answer, given, graded, blind)
 
 def logged(answer, *sent, passages=ALL, gold="Dessel", **more):
     prompt = OwnPrompt((("user", f"Context: {' '.join(sent)}\nQuestion: {QUESTION}"),))
-    example = Example("1", QUESTION, passages, gold=gold, prompt=prompt)
-    correct = is_correct(answer, [gold], QUESTION) if gold else None
-    return find_cause(Case(example, answer, [0.1] * len(passages), correct, **more))
+    return diagnosed(Example("1", QUESTION, passages, gold=gold, prompt=prompt), answer, **more)
 
 
 LONG = Passage("Tarnwick is a market town with a long and quiet history. It is on the Dessel.")
@@ -70,13 +89,12 @@ LONG = Passage("Tarnwick is a market town with a long and quiet history. It is o
         ("I don't know.", [BORN.text, RIVAL.text], {}, "evidence_dropped"),
         ("The Aul", [], {}, "evidence_dropped"),
         ("The Aul", [RIVAL.text, LONG.text[:56]], {"passages": (RIVAL, LONG)}, "evidence_dropped"),
-        ("The Aul", [RIVAL.text], {"gold": None}, "evidence_dropped"),
+        ("The Aul", [RIVAL.text], {"gold": None, **NEW}, "evidence_dropped"),
         ("The Aul", [RIVAL.text], {"passages": (BORN, RIVAL)}, "evidence_missing"),
         ("The Aul", [RIVAL.text, GOLD.text], {}, "distractor"),
-        ("The Aul", [BORN.text, GOLD.text], {}, "unknown"),  # a passage that was not sent can't have won
-        ("The Aul", [BORN.text, GOLD.text], {"gold": None}, "unknown"),  # nor support the answer
+        ("The Aul", [BORN.text, GOLD.text], NEW, "invented"),  # a passage that was not sent can't have won
         ("The Aul", [RIVAL.text, "The Dessel runs by Tarnwick."], {}, "unknown"),  # reworded, not dropped
-        ("Dessel", [BORN.text], {"survives": True}, "memory"),
+        ("Dessel", [BORN.text], {"closed": "Dessel", **NEW}, "memory"),
     ],
 )
 def test_only_passages_that_reached_the_model_count(answer, sent, given, expected):
@@ -97,7 +115,7 @@ def test_the_distractor_is_the_holder_with_the_most_credit():
 
 def test_wrong_words_from_the_right_passage_blame_no_distractor():
     found = cause("2019", (Passage("It opened in 2011 and moved in 2019."),), "2011", "When did it open?")
-    assert (found.cause, found.passage, found.evidence_found) == ("unknown", 0, True)
+    assert (found.cause, found.passage, found.evidence_found) == ("unknown", None, True)
 
 
 def test_a_yes_or_no_needs_every_name_and_not_the_word():
@@ -109,9 +127,7 @@ def test_a_yes_or_no_needs_every_name_and_not_the_word():
 def test_a_benchmarks_hops_are_used_and_its_labels_are_not():
     example = Example("1", QUESTION, (replace(GOLD, supporting=False),), gold="Dessel")
     hops = (Hop("Where?", "Brill"), Hop("Which?", "Dessel"))
-    found = [
-        find_cause(Case(own, "Brill", [0.1], False)).cause for own in (example, replace(example, hops=hops))
-    ]
+    found = [diagnosed(own, "Brill").cause for own in (example, replace(example, hops=hops))]
     assert found == ["unknown", "stopped_early"]
 
 
@@ -129,57 +145,12 @@ def test_holding_an_answer(text, answer, held):
     assert holds(text, answer, "How long?") is held
 
 
-@pytest.mark.parametrize(
-    ("answer", "refuses"),
-    [
-        ("I’m sorry. I can’t find that in the documents.", True),
-        ("The provided context does not mention a river.", True),
-        ("Unknown.", True),
-        ("Unknown Pleasures", False),
-        ("No", False),
-        ("The passages do not say, but it is the Aul.", False),
-        ("It is the Aul. The passages do not say how long it is.", False),
-    ],
-)
-def test_refusals(answer, refuses):
-    assert is_refusal(answer) is refuses
-
-
 def test_planted_cases_hide_their_labels():
     cases = list(planted_cases("dev", 2))
-    planted = [kind for kind in CAUSES if kind != "evidence_dropped"]
-    assert [kind for _, kind in cases] == [kind for kind in planted for _ in range(2)]
+    assert [kind for _, kind in cases] == [kind for kind in PLANTED for _ in range(2)]
     assert not any(e.hops or any(p.supporting is not None for p in e.passages) for e, _ in cases)
     with pytest.raises(InputError, match="too few chains"):
         list(planted_cases("dev", 100))
-
-
-@pytest.mark.parametrize(
-    ("text", "numbers"),
-    [
-        ("Dessel[2][1].", [2, 1]),
-        ("[1, 3] and [5-6]", [1, 3, 5, 6]),
-        ("(Passages 1 and 2) [Source 4]【7】", [1, 2, 4, 7]),
-        ("In [2019], `a[3]` and [sic].", []),
-    ],
-)
-def test_reading_citations(text, numbers):
-    assert cited(text) == numbers
-
-
-def test_citations_are_checked_by_sentence_and_through_overlaps():
-    passages = [*ALL, Passage(f"{GOLD.text} It has a mill.")]
-    shares = [[0.0, 0.1, 0.5, 0.0], [0.4, 0.0, 0.0, 0.0], None]
-    found = check_citations(["[2][3][4][5]", "[1][0]", "[1]"], shares, passages)
-    assert [(c.sentence, c.number, c.status) for c in found] == [
-        (0, 2, "uncredited"),
-        (0, 3, "credited"),
-        (0, 4, "credited"),
-        (0, 5, "missing"),
-        (1, 1, "credited"),
-        (1, 0, "missing"),
-        (2, 1, "unchecked"),
-    ]
 
 
 def test_overlap_is_a_shared_run_of_words():

@@ -9,13 +9,14 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import rag_circuits as rc
+from rag_circuits.core.credit import answer_sentences
 from rag_circuits.core.errors import InputError
 from rag_circuits.core.example import Example, Passage
 from rag_circuits.core.findings import ON_BY_DEFAULT, REPAIRS, Attempt
 from rag_circuits.core.prompt import Region
 from rag_circuits.detection.catalogue import RISK_VIEWS
-from rag_circuits.detection.features import read_features
-from rag_circuits.detection.risk import RiskDetector, shipped_detector
+from rag_circuits.detection.features import risk_features
+from rag_circuits.detection.risk import RiskDetector
 from rag_circuits.detection.risk_training import (
     Labelled,
     fit_risk,
@@ -54,6 +55,11 @@ def planted(n, effect, seed=0):
         features["gain"][1:] += effect * right
         answers.append(Labelled(str(i), str(i // 2), bool(right.all()), features, SETTING, right.tolist()))
     return answers
+
+
+def read_features(model, prompt, near=None):
+    signals = token_signals(response_tape(model, prompt, near), prompt, every_layer=True)
+    return risk_features(prompt, signals, [0.5] * (1 + len(answer_sentences(prompt))))
 
 
 @pytest.fixture(scope="module")
@@ -118,7 +124,9 @@ def test_the_short_backward_pass_gives_the_whole_ones_flow(tiny_chat):
     backward(tape, target, Neurons, watch=[lambda layer: flows.insert(0, layer.flow)], flow=True)
     whole = np.stack([flow[before][:, prompt.positions(Region.PASSAGE)].sum(1) for flow in flows], 1)
     np.testing.assert_allclose(
-        token_signals(response_tape(tiny_chat, prompt), prompt)["routes"][..., 0], whole, atol=1e-3
+        token_signals(response_tape(tiny_chat, prompt), prompt, every_layer=True)["routes"][..., 0],
+        whole,
+        atol=1e-3,
     )
 
 
@@ -188,15 +196,6 @@ def test_a_detectors_file(detector, tmp_path):
         RiskDetector.load(path)
 
 
-def test_the_shipped_detectors_are_for_the_default_model(tiny_chat):
-    kinds = [{"writer": "generated", "answer_tokens": 3}, {"answer_tokens": 3}, {"answer_tokens": 120}]
-    found = [shipped_detector(SETTING | kind) for kind in kinds]
-    assert [own.meaning for own in found] == ["wrong", "wrong", "unsupported"]
-    assert {own.scope["model"] for own in found} == {"HuggingFaceTB/SmolLM2-360M-Instruct"}
-    why = rc.explain(tiny_chat, EXAMPLE.question, PASSAGES, answer=EXAMPLE.answer)
-    assert 0 <= why.risk <= 1 and not why.diagnosis.risk.calibrated and len(why.diagnosis.risk.sentences) == 3
-
-
 @pytest.mark.parametrize(
     ("fields", "named", "correct"),
     [
@@ -233,9 +232,24 @@ def test_a_repair_must_be_allowed_and_clearly_less_risky():
     assert unnamed.method is None and "off by default" in unnamed.attempts[1].note
 
 
-def test_only_repairs_that_fixed_more_than_they_broke_are_on_by_default():
-    table = repair_table(load_results("", "repair_*"), [f"after {name}" for name in REPAIRS], REPAIRS)
-    assert table["N"].min() >= 150 and tuple(table.query("fixed > broken")["repair"]) == ON_BY_DEFAULT
+def test_an_escalated_answer_is_kept_unless_another_is_clearly_safer():
+    attempts = [Attempt("drop", "b", 0.85), Attempt("escalate", "c", 0.9)]
+    assert [choose("first", 0.1, attempts, allowed).answer for allowed in (ON_BY_DEFAULT, REPAIRS)] == [
+        "c",
+        "c",
+    ]
+    assert choose("first", 0.1, [replace(attempts[0], risk=0.2), attempts[1]], REPAIRS).answer == "b"
+
+
+def test_the_default_repair_is_the_policy_that_did_best():
+    rows = load_results("", "repair_*")
+    for name in REPAIRS:
+        rows[f"{name} chosen"] = rows[f"{name} right"].where(rows[f"{name} risk"] <= rows["risk"] - 0.1)
+    policies = [f"{name} {policy}" for name in REPAIRS for policy in ("right", "chosen")]
+    table = repair_table(rows, policies, policies).set_index("repair")
+    assert table["N"].min() >= 150 and [(table["fixed"] - table["broken"]).idxmax()] == [
+        f"{name} right" for name in ON_BY_DEFAULT
+    ]
 
 
 def test_repairs_ask_what_they_say_and_never_see_the_gold_answer(tiny_chat, empty_cache):

@@ -5,7 +5,7 @@ import pytest
 from rag_circuits.core.example import Example, Passage
 from rag_circuits.core.text import content_words, normalise, sentences, words_in
 from rag_circuits.diagnosis import evidence
-from rag_circuits.diagnosis.evidence import check_citations, holders, is_a_step
+from rag_circuits.diagnosis.evidence import holders, is_a_step
 from rag_circuits.models.grading import answer_words
 
 
@@ -43,10 +43,3 @@ def test_a_long_chain_is_followed_with_each_passage_read_once(split):
     assert len(split) <= 2 * 500 + 2
     assert not is_a_step(example, "Elsewhere")
     assert holders(example, ["Place7x", "Place500x"]) == [6, 7, 499]
-
-
-def test_many_citations_read_each_passage_once(split):
-    passages = [*chain(499).passages, Passage("It lies beside Place1x. So they say.")]
-    found = check_citations([f"It is [{n + 1}]." for n in range(200)], [[0] * 499 + [1]] * 200, passages)
-    assert [citation.status for citation in found] == ["credited"] + ["uncredited"] * 199
-    assert len(split) == 500
