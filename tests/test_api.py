@@ -14,6 +14,7 @@ from rag_circuits.core.graph import Graph
 from rag_circuits.core.prompt import Region
 from rag_circuits.explainer import cache, explainer
 from rag_circuits.explainer.cache import cached_traces
+from rag_circuits.models import forward
 from rag_circuits.models.forward import Tape
 from rag_circuits.models.generation import Response
 from rag_circuits.tracing.trace import trace
@@ -219,15 +220,16 @@ def test_nothing_stale_is_reused(tiny_chat, tiny_chat_folder, traces, monkeypatc
 
 def test_a_new_version_of_the_prompts_generates_again(tiny_chat, empty_cache, monkeypatch):
     many(tiny_chat, replace(EXAMPLE, answer=None))
+    before = len(list(empty_cache.glob("answers/*/*")))
     monkeypatch.setattr(cache, "PROMPT_VERSION", "next")
     many(tiny_chat, replace(EXAMPLE, answer=None))
-    assert len(list(empty_cache.glob("answers/*/*"))) == 2
+    assert len(list(empty_cache.glob("answers/*/*"))) == 2 * before > 0
 
 
-@pytest.mark.parametrize("store", ["answers", "closed_book", "traces", "features"])
+@pytest.mark.parametrize("store", ["answers", "traces", "checks"])
 def test_a_damaged_entry_is_noticed_and_made_again(tiny_chat, traces, tmp_path, store):
     [first] = many(tiny_chat, example := replace(EXAMPLE, answer=None))
-    [file] = tmp_path.glob(f"cache/{store}/*/*")
+    file = min(tmp_path.glob(f"cache/{store}/*/*"))
     file.write_bytes(damaged := file.read_bytes()[:-4] + b"1234")
     with pytest.warns(UserWarning, match="damaged"):
         [again] = many(tiny_chat, example)
@@ -282,10 +284,12 @@ def test_fast_gives_the_same_verdicts_with_no_graph(tiny_chat, tmp_path, monkeyp
 
 
 def test_answers_with_the_same_passages_share_a_pass_over_them(tiny_chat, empty_cache, monkeypatch):
-    read, real = [], Tape.extend
+    read, real = [], forward._advance
     monkeypatch.setattr(
-        Tape, "extend", lambda self, ids, *a, **k: read.append(len(ids)) or real(self, ids, *a, **k)
+        forward,
+        "_advance",
+        lambda t, chunks, *a, **k: read.extend(map(len, chunks)) or real(t, chunks, *a, **k),
     )
-    base = {"question": QUESTION, "passages": ["The Dessel floods in spring. " * 60]}
-    rc.explain_log(tiny_chat, [base | {"answer": a} for a in ("Aul", "Dessel", "Thames")], fast=True)
-    assert sum(count > 300 for count in read) == 1
+    base = {"question": QUESTION, "passages": ["The Dessel floods in spring. " * 90]}
+    found = rc.explain_log(tiny_chat, [base | {"answer": a} for a in ("Aul", "Dessel", "Thames")], fast=True)
+    assert 1 < sum(read) / len(found[0].credit.prompt) < 2

@@ -32,10 +32,10 @@ ALL = (BORN, RIVAL, GOLD)
 
 
 def diagnosed(example, answer, shares=None, verdict="supported", closed=None, partial=False):
-    "The cause, given a verdict and the model's answer with no passages. A wrong answer is marked whole."
+    "The cause, given a verdict and the model's answer with no passages. A wrong one's last word is marked."
     reading, verdict = Reading(example, answer), "refused" if is_refusal(answer) else verdict
     wrong = reading.grounds if verdict in ("contradicted", "unsupported") else []
-    spans = tuple(span_of(reading, own, range(len(own.claim.words)), verdict) for own in wrong)
+    spans = tuple(span_of(reading, own, range(len(own.claim.words))[-1:], verdict) for own in wrong)
     grade = Grade(
         is_correct(answer, example.golds, example.question) if example.golds else None, partial=partial
     )
@@ -207,8 +207,8 @@ def test_the_overview_ranks_actions_and_counts_documents(tiny_chat):
     for why in found:
         overview.add(why)
     counts = [(action.key, action.count) for action in overview.actions()]
-    assert counts == [("rerank", 3), ("document:b", 3), ("empty", 1), ("citations", 1)]
-    assert overview.retrieved["b"] == 4
+    assert counts == [("rerank", 3), ("empty", 1), ("citations", 1)]  # a distractor is not a faulty document
+    assert (overview.retrieved["b"], overview.blamed["b"]) == (4, 3)
     mean = sum(why.passages[1].share for why in found[:4]) / 4
     assert overview.by_rank()[1][:3] == (6, 4, pytest.approx(mean))
     assert found.to_frame()["cause"].tolist()[2:] == ["distractor", "none", "nothing_retrieved"]

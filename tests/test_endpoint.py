@@ -13,9 +13,12 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
+import rag_circuits as rc
+from rag_circuits.checking.grades import Grade
 from rag_circuits.confabulation.confidence import self_rating
 from rag_circuits.core.errors import InputError, ModelError
 from rag_circuits.core.example import Example
+from rag_circuits.explainer import checks
 from rag_circuits.models.chat import LocalChat, Query, Request, answer, ask
 from rag_circuits.models.endpoint import Endpoint
 from rag_circuits.models.grading import Judge
@@ -320,6 +323,18 @@ def test_a_judge_that_fails_leaves_the_answer_unlabelled(serve):
     pairs = [(text, Example("q", "Where?", gold="Leeds")) for text in "abc"] + [("a", Example("r", "Why?"))]
     with pytest.warns(UserWarning, match="Hard to say"):
         assert Judge(chat)(pairs) == [True, False, None, None]
+
+
+def test_a_teams_judge_decides_only_the_uncertain_grades(serve, tiny_chat, monkeypatch):
+    chat, seen = serve(lambda *_: said("Yes"))
+    grades = {"Leeds": Grade(True), "York": Grade(False), "A northern city": Grade(False, sure=False)}
+    monkeypatch.setattr(checks, "grade", lambda answer, *_: grades[answer])
+    log = [
+        {"question": "Where?", "passages": ["It is in Leeds."], "gold": "Leeds", "answer": a} for a in grades
+    ]
+    found = rc.explain_log(tiny_chat, log, judge="m", judge_endpoint=chat.url, fast=True)
+    asked = [json.loads(body["messages"][1]["content"])["candidate"] for body in seen]
+    assert [why.correct for why in found] == [True, False, True] and asked[1:] == ["A northern city"]
 
 
 def test_a_real_server_says_what_the_local_model_does(tiny_chat_folder, tiny_chat):

@@ -69,8 +69,7 @@ def test_a_reader_clicks_through_the_report(found, page, tmp_path, monkeypatch):
     ids, why = page.locator("#list td:first-child"), found[0]
     riskiest = sorted((found[i] for i in (0, 1, 3)), key=lambda own: -own.risk)
     expect(ids).to_have_text([*(own.example.id for own in riskiest), "d"])
-    expect(page.locator("#list td:nth-child(5)")).to_have_text(["#1", "#2", "#3", ""])
-    expect(page.locator(".rcx-rank")).to_have_text("Rank 1 of 3 in this log")
+    expect(page.locator("#list td:nth-child(5)")).to_have_text([*(f"{own.risk:.0%}" for own in riskiest), ""])
     for order in ("abcd", "dcba"):
         page.locator("th button").first.click()
         expect(ids).to_have_text(list(order))

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from rag_circuits.core.credit import Credit, answer_sentences
 from rag_circuits.core.errors import Failure
 from rag_circuits.core.example import Example, Passage
-from rag_circuits.core.findings import Diagnosis, Finding, Risk
+from rag_circuits.core.findings import Check, Diagnosis, Evidence, Finding, Judged, Risk, Span
 from rag_circuits.core.graph import Graph, NodeKind, make_edges, make_nodes
 from rag_circuits.core.prompt import Prompt, Region
 from rag_circuits.explainer.explanation import Explanation
@@ -77,7 +77,7 @@ def credited(tokenizer, example, weights=None):
 
 @pytest.fixture
 def make_card(chat_tokenizer):
-    def make(*passages, weights=None, method=None, correct=None, cut_off=False, **fields):
+    def make(*passages, weights=None, method=None, correct=None, cut_off=False, spans=(), **fields):
         example = Example(**{"id": "q", "question": "Which?", "passages": passages} | fields)
         credit = credited(chat_tokenizer, example, weights)
         last = len(credit.prompt) - 1
@@ -85,8 +85,12 @@ def make_card(chat_tokenizer):
         graph = Graph(nodes, make_edges([0, 1], 2, [2, -1]), credit.prompt, INFO | asdict(method or Method()))
         answer = example.answer or "Aul"
         risk = Risk(0.5, (0.5,) * len(answer_sentences(credit.prompt)), "wrong", 0.5)
+        judged = Judged(0, len(answer), verdict := spans[0].kind if spans else "supported", 0.5)
         found = {"credit": credit, "graph": graph, "correct": correct}
-        found["diagnosis"] = Diagnosis(Finding("none", "No problem found."), risk)
+        found["diagnosis"] = Diagnosis(
+            Finding("none", "No problem found."), risk, Check(verdict, 0.5, (judged,), spans)
+        )
+        found |= {"info": graph.info, "judged": (judged,) * len(risk.sentences)}
         return Explanation(example=example, answer=answer, response=answer, cut_off=cut_off, **found)
 
     return make
@@ -155,7 +159,15 @@ def test_control_characters_are_visible(make_card):
     ],
 )
 def test_a_verdict_is_shown_when_known(make_card, found, verdicts):
-    assert Page(card_html(make_card(**found))).texts("rcx-verdict") == verdicts
+    assert Page(card_html(make_card(**found))).texts("rcx-verdict") == ["supported", *verdicts]
+
+
+@pytest.mark.parametrize("text", AWKWARD)
+def test_wrong_words_stand_beside_their_evidence_as_text(make_card, text):
+    span = Span(6, 6 + len(text), text, "contradicted", Evidence(0, 0, len(text) + 4, f"Not {text}"), "Not")
+    page = Page(card_html(make_card(Passage(f"Not {text}"), answer=f"It is {text}", spans=(span,))))
+    [shown] = page.texts("rcx-span")
+    assert text in page.texts("rcx-marked") and f"Not {text}" in shown and not page.all("img")
 
 
 def test_a_card_says_what_it_is_and_is_not(make_card):

@@ -31,9 +31,8 @@ def chain(length):
 def split(monkeypatch):
     "The texts that `evidence` splits into words."
     texts = []
-    for name in ("answer_words", "words_in"):
-        real = getattr(evidence, name)
-        monkeypatch.setattr(evidence, name, lambda text, *a, real=real: texts.append(text) or real(text, *a))
+    real = evidence.answer_words
+    monkeypatch.setattr(evidence, "answer_words", lambda text, *a: texts.append(text) or real(text, *a))
     return texts
 
 

@@ -368,7 +368,7 @@ def test_memory_grows_in_proportion_to_the_prompt():
 def test_a_long_answers_logits_are_never_held_at_once(monkeypatch):
     model, prompt = load_model(random_hf("llama", vocab_size=20_000)), answered(random_ids(220), response=200)
     whole = trace(model, prompt)
-    monkeypatch.setattr("rag_circuits.tracing.targets.LOGIT_ROWS", 16)
+    monkeypatch.setattr("rag_circuits.tracing.targets._LOGIT_ROWS", 16)
     assert peak_bytes(model, prompt) < 200 * 20_000 * 4 / 2
     assert_close(trace(model, prompt).credit.tokens, whole.credit.tokens)
 
