@@ -24,7 +24,7 @@ from ..core.resources import Arrays, bundled
 from ..detection.linear import read_detector, write_detector
 from ..runs.store import make_key
 
-# %% ../../nbs/api/checking/checker.ipynb #583b6246
+# %% ../../nbs/api/checking/checker.ipynb #124a90be
 _WIDTH = 48
 
 
@@ -50,8 +50,8 @@ class Head(nn.Module):
         h = self.embed(words)
         mean = _pool(h, claim_of, "mean")
         claims = self.claim(torch.cat([mean, _pool(h, claim_of, "amax")], 1))
-        beside = sum(h.roll(step, 0) * (claim_of.roll(step) == claim_of)[:, None] for step in (-1, 1))
-        each = self.word(torch.cat([h, beside, mean[claim_of], claims[claim_of]], 1))
+        after, before = (h.roll(step, 0) * (claim_of.roll(step) == claim_of)[:, None] for step in (-1, 1))
+        each = self.word(torch.cat([h, after + before, mean[claim_of], claims[claim_of]], 1))
         return each, claims, _pool(claims[:, :1].clamp(-30, 30).exp(), answer_of, "sum")[:, 0].log()
 
 # %% ../../nbs/api/checking/checker.ipynb #3fac93a3

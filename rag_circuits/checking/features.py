@@ -40,7 +40,7 @@ def _aligned(grounds: Grounds) -> Rows:
             found[max(ours.start - 1, 0) : ours.stop + 1, 5] = 1
     return found
 
-# %% ../../nbs/api/checking/features.ipynb #fc3aa028
+# %% ../../nbs/api/checking/features.ipynb #9125be80
 class _Wording:
     def __init__(self, reading: Reading) -> None:
         self.reading, terms = reading, [word.term for fact in reading.facts.all for word in fact.words]
@@ -64,7 +64,7 @@ class _Wording:
             word.term == "not",
             np.log(len(word.text)),
             np.log1p(len(holders)),
-            np.mean([pair in self.runs for pair in pairs]),
+            float(np.mean([pair in self.runs for pair in pairs])),
             any(four in self.runs for four in fours),
             bool(rivals_of(word, words, best)),
             bool(rivals_of(word, words, premise)),

@@ -118,7 +118,7 @@ def _versions(answer: Record) -> Iterator[tuple[str, str, list[dict[str, Any]]]]
         cause = "distractor" if borrowed else "contradiction" if right else "invented"
         yield before + wrong + _MARK.sub(r"\1", text[mark.end() :]), cause, [span]
 
-# %% ../../nbs/api/data/labelled.ipynb #3af788ee
+# %% ../../nbs/api/data/labelled.ipynb #e44f0c5d
 _PASSAGES = (1, 2, 3, 3, 4, 4, 5, 5, 8, 20)
 _SYSTEM = "You are a helpful assistant. Answer from the documents, and say so if they don't have the answer."
 _TEMPLATE = OwnPrompt((("system", f"{_SYSTEM}\n\n{{context}}"), ("user", "{question}")), template=True)
@@ -130,7 +130,8 @@ def _edits(record: Record, others: Sequence[Record]) -> Iterator[Example]:
     texts = own + draw.sample(far, max(draw.choice(_PASSAGES) - len(own), 0))
     if not any("[1]" in answer["text"] or "[2]" in answer["text"] for answer in record["answers"]):
         draw.shuffle(texts)
-    history = tuple(map(Turn, ("user", "assistant"), record.get("history", ())))
+    asked, replied = record.get("history", ("", ""))
+    history = (Turn("user", asked), Turn("assistant", replied)) if asked else ()
     asked = Example(
         group,
         record["question"],

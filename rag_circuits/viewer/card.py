@@ -214,12 +214,13 @@ def _settings(info: Mapping[str, Any], fast: bool) -> dict[str, str]:
         "Pruning": f"to {info['share']:.0%}{cap}{residual if cap else ''}",
     }
 
-# %% ../../nbs/api/viewer/card.ipynb #2ec7ae3c
+# %% ../../nbs/api/viewer/card.ipynb #14a63d3b
 def _marked_answer(why: "Explanation") -> list[tuple[int | None, list[tuple[bool, str]]]]:
     "Each token of the answer, cut into stretches that are marked as wrong or not."
     tokens = response_tokens(why.credit.prompt, why.answer) if why.response == why.answer else []
     wrong, at, found = {n for span in why.spans for n in range(span.start, span.end)}, 0, []
-    for t, piece in tokens or [(None, why.answer)]:
+    pieces: list[tuple[int | None, str]] = [*tokens] if tokens else [(None, why.answer)]
+    for t, piece in pieces:
         runs = groupby(range(at, at := at + len(piece)), wrong.__contains__)
         found.append((t, [(marked, "".join(why.answer[n] for n in run)) for marked, run in runs]))
     return found
