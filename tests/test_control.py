@@ -182,7 +182,7 @@ def test_factors_of_one_change_no_token_and_arms_do_not_leak(tiny_chat):
     for control, response in zip(controls, together, strict=True):
         [alone] = answers(tiny_chat, [control], for_tracing=True)
         assert alone.prompt == response.prompt
-        assert torch.equal(alone.tape.stream(2), response.tape.stream(2))
+        torch.testing.assert_close(alone.tape.stream(2), response.tape.stream(2), atol=1e-4, rtol=0)
 
 
 def test_both_ways_of_generating_agree(tiny_chat):

@@ -332,7 +332,7 @@ def test_a_teams_judge_decides_only_the_uncertain_grades(serve, tiny_chat, monke
     log = [
         {"question": "Where?", "passages": ["It is in Leeds."], "gold": "Leeds", "answer": a} for a in grades
     ]
-    found = rc.explain_log(tiny_chat, log, judge="m", judge_endpoint=chat.url, fast=True)
+    found = rc.explain_log(tiny_chat, log, judge="m", judge_endpoint=chat.base_url, fast=True)
     asked = [json.loads(body["messages"][1]["content"])["candidate"] for body in seen]
     assert [why.correct for why in found] == [True, False, True] and asked[1:] == ["A northern city"]
 

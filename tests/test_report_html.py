@@ -204,12 +204,12 @@ def test_the_report_lists_every_record_and_fetches_nothing(make_card, tmp_path):
     ]
     write_report(tmp_path / "r.html", iter([cards[0], Failure("not JSON", "2"), cards[1]]), title="log")
     page = Page(html := (tmp_path / "r.html").read_text(encoding="utf-8"))
-    assert "2 of 3 explained · 1 correct · 1 wrong · 1 failed" in page.texts("header")[0]
+    assert "2 of 3 explained · 2 supported · 1 correct · 1 wrong · 1 failed" in page.texts("header")[0]
     rows = json.loads(page.texts("script")[-2])
     assert [(row["verdict"], row.get("top")) for row in rows] == [
-        ("correct", 2),
+        (["supported", "correct"], 2),
         ("failed", None),
-        ("wrong", 2),
+        (["supported", "wrong"], 2),
     ]
     assert "not JSON" in page.texts("rcx-failed")[0] and not re.search(r"<link|src=|url\(|@import", html)
     assert html.count(STYLE) == html.count("from memory") == 1

@@ -47,7 +47,7 @@ def unbroken(arguments, tmp_path_factory):
 
 
 def finished(cache):
-    return len(list(cache.glob("features/*/*.record.*")))
+    return len(list(cache.glob("checks/*/*.record.*")))
 
 
 def wait_until(condition):
