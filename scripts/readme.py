@@ -45,6 +45,7 @@ def tool() -> Iterator[Headline]:
     own = verdict_scores(rows)
     found = f"AUROC {own['AUROC']:.2f} (counting new words: {own['AUROC of new words'].value:.2f}); "
     found += f"answer F1 {own['answer F1']:.2f}; span F1 {own['span F1']:.2f}"
+    found += f"; on {len(rows)} of RAGTruth's 900 QA test answers"
     question = "[Verdicts find large models' unsupported answers and words](nbs/paper/18_risk.ipynb)"
     yield question, found, setting(rows, "no graph", "RAGTruth's annotators"), "ours"
     rows = load_results("", "repair_*")
