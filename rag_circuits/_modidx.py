@@ -1026,6 +1026,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                 'rag_circuits/diagnosis/causes.py'),
                                                'rag_circuits.diagnosis.causes._cause': ( 'api/diagnosis/causes.html#_cause',
                                                                                          'rag_circuits/diagnosis/causes.py'),
+                                               'rag_circuits.diagnosis.causes._confirmed': ( 'api/diagnosis/causes.html#_confirmed',
+                                                                                             'rag_circuits/diagnosis/causes.py'),
                                                'rag_circuits.diagnosis.causes._conflict': ( 'api/diagnosis/causes.html#_conflict',
                                                                                             'rag_circuits/diagnosis/causes.py'),
                                                'rag_circuits.diagnosis.causes._distractor': ( 'api/diagnosis/causes.html#_distractor',

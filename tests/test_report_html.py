@@ -208,7 +208,7 @@ def test_the_report_lists_every_record_and_fetches_nothing(make_card, tmp_path):
     rows = json.loads(page.texts("script")[-2])
     assert [(row["verdict"], row.get("top")) for row in rows] == [
         (["supported", "correct"], 2),
-        ("failed", None),
+        (["failed"], None),
         (["supported", "wrong"], 2),
     ]
     assert "not JSON" in page.texts("rcx-failed")[0] and not re.search(r"<link|src=|url\(|@import", html)

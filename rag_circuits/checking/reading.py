@@ -70,7 +70,7 @@ class Grounds:
     def alignment(self) -> Alignment:
         return align(self.claim.words, self.best)
 
-# %% ../../nbs/api/checking/reading.ipynb #83c509f9
+# %% ../../nbs/api/checking/reading.ipynb #8df004e6
 _ROOM = 256  # the words that an answer's premises share, so that a long answer stays cheap to check
 _REFERS_BACK = re.compile(r"(?:It|Its|They|Their|He|His|She|Her)\b")  # to the claim before
 
@@ -136,7 +136,7 @@ class Reading:
     @cached_property
     def grounds(self) -> list[Grounds]:
         "One for each claim that has words to check."
-        found, start, checked = [], 0, [claim for claim in self.claims if claim.words]
+        found, start, checked = list[Grounds](), 0, [claim for claim in self.claims if claim.words]
         for claim in checked:
             rows = slice(start, start := start + len(claim.words))
             words = read_words(claim.text)

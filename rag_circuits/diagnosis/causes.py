@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['listed', 'Case', 'find_cause']
 
-# %% ../../nbs/api/diagnosis/causes.ipynb #76d0a12c
+# %% ../../nbs/api/diagnosis/causes.ipynb #aec49d66
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -14,6 +14,7 @@ from ..checking.grades import Grade
 from ..checking.reading import Reading, passages_read
 from ..core.example import Example
 from ..core.findings import NOT_SUPPORTED, Check, Conflict, Finding, Span
+from ..core.text import content_words
 from .evidence import evidence_found, holders, is_a_step, is_choice
 from ..models.entailment import ENTAILED, Entails
 from ..models.grading import contains, is_correct
@@ -141,7 +142,7 @@ def _marked(spans: Sequence[Span]) -> _Cause:
     instead = f"“{span.expected}”" if span.expected else "otherwise"
     return "contradiction", f"It says {_quoted(span)}, where {passage} says {instead}.", None
 
-# %% ../../nbs/api/diagnosis/causes.ipynb #6654169b
+# %% ../../nbs/api/diagnosis/causes.ipynb #e2eb68b9
 def _faulty(case: Case) -> _Cause:
     "The cause for an answer that is wrong, or has wrong words."
     wrong, verdict = case.grade.correct is False, case.check.verdict
@@ -178,9 +179,15 @@ _REFUSED = {
 }
 
 
+def _confirmed(case: Case, span: Span) -> bool:
+    "Whether marked words are the gold answer's own, and a passage has that answer."
+    words = content_words(span.text)
+    return bool(words and case.gold_in) and words <= content_words(case.example.gold or "")
+
+
 def _cause(case: Case) -> _Cause:
     check, correct = case.check, case.grade.correct
-    if correct and not check.spans:
+    if correct and all(_confirmed(case, span) for span in check.spans):
         unchecked = " It was not checked against the passages." * (check.verdict == "unchecked")
         return "none", f"It matches the gold answer.{unchecked}", None
     if case.dropped and not correct and (correct is False or check.verdict != "supported"):
