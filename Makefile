@@ -16,7 +16,7 @@ LAB_STAMP := $(or $(wildcard $(STAMP)),.venv/.installed-lab)
 # Starts a recipe that must neither read nor fill the user's cache.
 SCRATCH = scratch=$$(mktemp -d) && trap 'rm -rf "$$scratch"' EXIT && export RAG_CIRCUITS_CACHE="$$scratch/cache"
 
-.PHONY: help reproduce lab docs manifest outputs export test lint types check-export browser pytest notebooks smoke
+.PHONY: help demo reproduce lab docs manifest outputs export test lint types check-export browser pytest notebooks smoke test-phoenix
 
 help: ## list these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-13s %s\n", $$1, $$2}' Makefile
@@ -27,6 +27,9 @@ $(STAMP) .venv/.installed-lab .venv/.installed-run: pyproject.toml constraints.t
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --constraint constraints.txt --editable '.$(EXTRAS)'
 	touch $@
+
+demo: $(RUN_STAMP) ## explain eight long answers, and write their report to out/demo
+	$(BIN)/rag-circuits explain data/example/demo.jsonl --out out/demo
 
 reproduce: $(RUN_STAMP) ## run the experiments and draw the paper; PROFILE=quick by default
 	$(BIN)/rag-circuits reproduce --profile $(PROFILE)
@@ -91,3 +94,8 @@ notebooks: $(STAMP) ## run the library's notebooks, the guides and the tour, one
 
 smoke: $(STAMP) ## run the experiments and the paper under the smoke profile, mostly on a tiny model
 	$(SCRATCH) && $(BIN)/python scripts/smoke.py "$$scratch"
+
+# Phoenix's server is large, so it has an environment of its own and is not part of `make test`.
+test-phoenix: $(STAMP) ## publish to a real Phoenix server on loopback
+	$(PYTHON) -m venv .venv/phoenix && .venv/phoenix/bin/pip install --quiet arize-phoenix
+	$(SCRATCH) && PHOENIX_PYTHON=.venv/phoenix/bin/python $(BIN)/pytest -q tests/test_publish.py

@@ -17,6 +17,7 @@ import pytest
 
 import rag_circuits as rc
 from rag_circuits.cli.main import _parser, main
+from rag_circuits.core.errors import STOPPED
 from rag_circuits.core.findings import CAUSES
 from rag_circuits.core.graph_files import load_graph
 from rag_circuits.explainer import cache
@@ -53,6 +54,7 @@ def explain(run, tiny_chat_folder):
 
 SERVER = """
 import contextlib, io, json, os, sys
+from rag_circuits.core.errors import STOPPED
 from rag_circuits.cli.main import main
 for line in sys.stdin:
     folder, args = json.loads(line)
@@ -136,19 +138,21 @@ def test_undefined_metrics_are_null(explain, monkeypatch):
     assert read_lines()[0]["metrics"]["t_disc"] is None
 
 
-def test_an_interrupted_run_goes_on_from_where_it_was(explain, monkeypatch):
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+def test_an_interrupted_run_leaves_a_partial_report_and_goes_on_from_there(explain, monkeypatch, stop):
     trace, calls = cache.trace, []
 
     def interrupted_once(*args, **options):
         calls.append(1)
         if len(calls) == 3:
-            signal.raise_signal(signal.SIGINT)
+            signal.raise_signal(stop)
         return trace(*args, **options)
 
     monkeypatch.setattr(cache, "trace", interrupted_once)
     status, _, [message] = explain(PLAIN)
-    assert status == 130 and "interrupted" in message and not list(Path("out").iterdir())
-    assert explain(PLAIN)[0] == 0 and len(calls) == 4
+    assert status == 130 and "interrupted" in message and "This report is partial" in report()
+    assert [line["error"] for line in read_lines()] == [None, None, STOPPED]
+    assert explain(PLAIN)[0] == 0 and len(calls) == 4 and "is partial" not in report()
     first = read_lines(), report()
     assert explain(PLAIN)[0] == 0 and len(calls) == 4 and (read_lines(), report()) == first
 
@@ -222,7 +226,18 @@ def test_a_stopped_run_leaves_the_earlier_report_and_its_graphs(explain, monkeyp
     monkeypatch.setattr("rag_circuits.explainer.explainer._CHUNK", 1)
     monkeypatch.setattr(cache, "trace", lambda *_, **__: signal.raise_signal(signal.SIGINT))
     log = write_log(GOOD | {"id": "cached"}, GOOD | {"question": "New?"})
-    assert explain(log, "--export", "json")[0] == 130 and files() == before
+    assert explain(log, "--export", "json")[0] == 130
+    assert "1 of 2 explained" in (partial := Path("out/report.partial.html")).read_text(encoding="utf-8")
+    assert {name: own for name, own in files().items() if "partial" not in str(name)} == before
+    assert explain(write_log(GOOD))[0] == 0 and not partial.exists()
+
+
+def test_too_many_flagged_answers_fail_the_gate(explain):
+    log, summary = write_log(GOOD | {"answer": "The Aul", "gold": "Dessel"}), Path("out/summary.md")
+    assert explain(log, "--max-flagged", "50%")[0] == 3 and "1 of 1 answer" in summary.read_text("utf-8")
+    assert explain(log, "--max-flagged", "1")[0] == 0 and "passed" in summary.read_text("utf-8")
+    assert explain(log)[0] == 0 and not summary.exists()
+    assert [explain(log, "--max-flagged", rate)[0] for rate in ("10", "nan", "few")] == [2] * 3
 
 
 def test_the_scan_can_be_set(explain):
@@ -462,7 +477,7 @@ def test_lines_have_a_cause_a_risk_and_the_checks_asked_for(explain):
     status, out, _ = explain(log, "--verify", "--repairs", "drop", "--group-by", "v")
     cited, empty, bad = lines = read_lines()
     assert status == 1 and "Fix the empty retrievals" in out and len({tuple(line) for line in lines}) == 1
-    assert "Blame, by removal: 1 " in out and "that a repair replaced" in out and "--corpus" not in out
+    assert "checked by removal: 1 " in out and "that a repair replaced" in out and "--corpus" not in out
     assert cited["cause"] in CAUSES and 0 <= cited["risk"] <= 1 and bad["cause"] is bad["risk"] is None
     assert cited["citations"][0]["status"] == "missing" and len(cited["verification"]["drops"]) == 1
     assert [attempt["method"] for attempt in cited["repair"]["attempts"]] == ["drop"]

@@ -5,21 +5,25 @@
 # %% auto #0
 __all__ = ['explain']
 
-# %% ../../nbs/api/cli/explain.ipynb #db5c64be
+# %% ../../nbs/api/cli/explain.ipynb #a445ac3f
+import signal
 import sys
 from argparse import Namespace
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryFile
+from threading import current_thread, main_thread
 from typing import TYPE_CHECKING, Any
 
 from tqdm import tqdm
 
 from .console import Spool, complain, loading, require_writable, settings_of
-from ..core.errors import Failure, InputError
+from ..core.errors import STOPPED, Failure, InputError
 from ..core.example import Example
 from ..core.prompt import Region
 from ..explainer.outputs import GRAPHS, LINES, REPORT, TABLE, require_export, write_outputs
@@ -27,13 +31,15 @@ from ..explainer.settings import Settings, choose_method
 from ..models.prompts import build_prompt
 from ..runs.map import progress
 from ..runs.store import open_cache
-from ..viewer.overview import ACTIONS, Overview, require_field
+from ..viewer.markdown import visible
+from ..viewer.overview import ACTIONS, Groups, require_field
+from ..workflow.gates import FAILED, SUMMARY, flagged_gate, remove_summary
 
 if TYPE_CHECKING:
     from rag_circuits.explainer.explainer import Explainer
     from rag_circuits.explainer.explanation import Explanation
 
-# %% ../../nbs/api/cli/explain.ipynb #35b5a9a3
+# %% ../../nbs/api/cli/explain.ipynb #2119bf27
 def _settings(args: Namespace) -> Settings:
     changes = {name: getattr(args, name) for name in ("graph", "view", "target", "pass_back")}
     recipe = choose_method(args.recipe, transcoders=args.transcoders is not None)
@@ -62,7 +68,7 @@ def _require_room(log: Path, out: Path, export: str | None) -> None:
     require_writable(out)
     if export and (out / GRAPHS).exists():
         require_writable(out / GRAPHS)
-    for file in (out / name for name in (REPORT, LINES, TABLE)):
+    for file in (out / name for name in (REPORT, LINES, TABLE, SUMMARY)):
         if file.is_dir() or (file.exists() and log.exists() and file.samefile(log)):
             what = "a folder" if file.is_dir() else "the log itself"
             raise InputError(f"can't write {file}: it is {what}; choose another --out")
@@ -141,12 +147,13 @@ def _load(args: Namespace, settings: Settings) -> "Explainer":
                 )
     return explainer
 
-# %% ../../nbs/api/cli/explain.ipynb #7b82f50a
+# %% ../../nbs/api/cli/explain.ipynb #225ed6a2
 class _Tally:
     "Passes the results on, reports each problem, and keeps the counts for the summary."
 
-    def __init__(self, log: Path) -> None:
-        self.log, self.overview = str(log), Overview()
+    def __init__(self, log: Path, group_by: str | None) -> None:
+        self.log, self.groups = str(log), Groups(group_by)
+        self.overview = self.groups.whole
         self.counts, self.verified = Counter[str](), Counter[str]()
 
     def problem(self, message: str) -> None:
@@ -160,7 +167,7 @@ class _Tally:
                 self.problem(item.error if item.question is None else f"id {item.id!r}: {item.error}")
             else:
                 self.counts.update(explained=1, noted=bool(item.notes))
-                self.overview.add(item)
+                self.groups.add(item)
                 if checked := item.diagnosis.verification:
                     self.verified[checked.status] += 1
                 for note in item.diagnosis.problems:
@@ -168,12 +175,15 @@ class _Tally:
             yield item
 
     def summarise(self, settings: Settings) -> None:
+        print(self.overview.headline)
         print(f"Verdicts: {', '.join(f'{n:,} {verdict}' for verdict, n in self.overview.by_verdict())}.")
         for action in self.overview.actions()[:3]:
             title = action.title if action.key in ACTIONS else "Review a document that is out of date"
             print(f"{action.count:>6,}  {title}")
+        for name, first, change in self.groups.changes():
+            print(visible(f"{name} against {first}: {change.finding} {change.size}"))
         if counts := [f"{count:,} {status}" for status, count in self.verified.most_common()]:
-            print(f"Blame, by removal: {', '.join(counts)}.")
+            print(f"Top passages, checked by removal: {', '.join(counts)}.")
         if settings.repair:
             print(f"Answers that a repair replaced: {self.overview.called['repairs']:,}.")
             if not (settings.repairs or settings.corpus):
@@ -183,10 +193,44 @@ class _Tally:
         if count := self.counts["noted"]:
             print(f"Answers with a note on their record or their prompt: {count:,}. The report shows each.")
 
-# %% ../../nbs/api/cli/explain.ipynb #71000ba1
+# %% ../../nbs/api/cli/explain.ipynb #372495d7
+class _Stop(ExitStack):
+    "Turns whatever stops a run into an early end of its results, and keeps it as `cause`."
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.cause: BaseException | None = None
+        self._working = False
+        for number in (signal.SIGINT, signal.SIGTERM) if current_thread() is main_thread() else ():
+            if signal.getsignal(number) != signal.SIG_IGN:
+                self.callback(signal.signal, number, signal.signal(number, self._on_signal))
+
+    def _on_signal(self, *_: object) -> None:
+        if self._working or self.cause:
+            raise KeyboardInterrupt
+        self.cause = KeyboardInterrupt()
+
+    def guard(
+        self, results: Iterator["Explanation | Failure"], records: Spool
+    ) -> Iterator["Explanation | Failure"]:
+        for done in range(len(records)):
+            try:
+                self._working = True
+                result = None if self.cause else next(results)
+            except (KeyboardInterrupt, Exception) as error:
+                self.cause, result = error, None
+            finally:
+                self._working = False
+            if result is None:
+                yield from (Failure(STOPPED, own.id, own.question) for own in islice(records, done, None))
+                return
+            yield result
+        yield from results  # nothing is left, but this lets an executor close
+
+# %% ../../nbs/api/cli/explain.ipynb #145a46e6
 def explain(args: Namespace) -> int:
     "Run the command, and return its exit status."
-    settings, tally = _settings(args), _Tally(args.log)
+    settings, tally = _settings(args), _Tally(args.log, args.group_by)
     require_export(args.export, args.scan, fast=args.fast)
     with TemporaryFile() as file:
         records = Spool(file, settings.read(args.log), settings)
@@ -196,11 +240,16 @@ def explain(args: Namespace) -> int:
         _require_room(args.log, args.out, args.export)
         explainer = _load(args, settings) if records.examples else None
         name = "standard input" if str(args.log) == "-" else args.log.name or args.log.resolve().name
-        with progress("Explaining" if explainer else None, len(records), file=sys.stdout) as count:
+        with (
+            _Stop() as stop,
+            progress("Explaining" if explainer else None, len(records), file=sys.stdout) as count,
+        ):
             unread = (record for record in records if isinstance(record, Failure))
-            written = write_outputs(
+            report = write_outputs(
                 args.out,
-                tally.watch(explainer.explain_records(records, count) if explainer else unread),
+                stop.guard(
+                    tally.watch(explainer.explain_records(records, count) if explainer else unread), records
+                ),
                 title=name + records.part,
                 group_by=args.group_by,
                 export=args.export,
@@ -208,9 +257,20 @@ def explain(args: Namespace) -> int:
                 complain=tally.problem,
             )
     print(f"Explained {tally.counts['explained']:,} of {len(records):,} records{records.part}.")
-    if written:
+    if report and report.name == REPORT:
+        remove_summary(args.out)
+    if stop.cause:
+        if report:
+            print(f"Partial report: {report}")
+        raise stop.cause
+    if report:
         tally.summarise(settings)
-        print(f"Report:       {args.out / REPORT}\nExplanations: {args.out / LINES}, {args.out / TABLE}")
+        print(f"Report:       {report}\nExplanations: {args.out / LINES}, {args.out / TABLE}")
         if args.export:
             print(f"Graphs:       {args.out / GRAPHS}")
+    if args.max_flagged is not None:
+        (gate := flagged_gate(tally.overview, len(records), args.max_flagged)).save(args.out)
+        print(f"Summary:      {args.out / SUMMARY}\n{gate}")
+        if not gate.passed:
+            return FAILED
     return 1 if tally.counts["problems"] else 0

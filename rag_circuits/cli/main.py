@@ -5,12 +5,13 @@
 # %% auto #0
 __all__ = ['main']
 
-# %% ../../nbs/api/cli/main.ipynb #d0918e0c
+# %% ../../nbs/api/cli/main.ipynb #4c0e268d
 import io
 import os
 import sys
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -19,7 +20,7 @@ from .console import complain, quiet_libraries
 from ..core.errors import InputError, RagCircuitsError
 from ..core.prompt import Control
 
-# %% ../../nbs/api/cli/main.ipynb #0d658bdb
+# %% ../../nbs/api/cli/main.ipynb #ccb3bc30
 def _explain(args: Namespace) -> int:
     if not (args.out or args.dry_run):
         raise _UsageError("the following arguments are required: --out (see `rag-circuits explain --help`)")
@@ -47,6 +48,20 @@ def _check(args: Namespace) -> int:
     return status
 
 
+def _compare(args: Namespace) -> int:
+    if args.only_if_sure and not args.fail_if_worse:
+        raise _UsageError("--only-if-sure changes the gate, so it needs --fail-if-worse")
+    from rag_circuits.cli.workflow import compare_runs
+
+    return compare_runs(args)
+
+
+def _publish(args: Namespace) -> int:
+    from rag_circuits.cli.workflow import publish_run
+
+    return publish_run(args)
+
+
 def _fit(args: Namespace) -> int:
     from rag_circuits.cli.train import fit
 
@@ -64,7 +79,7 @@ def _reproduce(args: Namespace) -> int:
 
     return run(args)
 
-# %% ../../nbs/api/cli/main.ipynb #0c915bad
+# %% ../../nbs/api/cli/main.ipynb #fef4cdeb
 class _UsageError(InputError):
     "A wrong call of the command, such as an unknown option."
 
@@ -81,6 +96,13 @@ def _count(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise ArgumentTypeError(f"must be a whole number, at least 1, not {text!r}")
     return int(text)
+
+
+def _rate(text: str) -> float:
+    with suppress(ValueError):
+        if 0 <= (rate := float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)) <= 1:
+            return rate
+    raise ArgumentTypeError(f"must be a share from 0 to 1, such as 0.1 or 10%, not {text!r}")
 
 
 def _path(text: str) -> Path:
@@ -149,12 +171,12 @@ def _prompt_options(parser: ArgumentParser) -> None:
     about = "built-in prompt to use when a record has no logged prompt (default: short)"
     add("--prompt", choices=["short", "reasoning"], default="short", help=about)
 
-# %% ../../nbs/api/cli/main.ipynb #e1c5311e
+# %% ../../nbs/api/cli/main.ipynb #e1601c63
 def _diagnosis_options(parser: ArgumentParser) -> None:
     add = parser.add_argument_group(
         "the diagnosis", "Every answer gets a verdict, a cause and a risk."
     ).add_argument
-    add("--group-by", metavar="FIELD", help="split the report's overview by this field of the records")
+    add("--group-by", metavar="FIELD", help="compare the groups of this field, and give advice for each")
     add("--detector", type=_path, metavar="FILE", help="score risk with a detector from `rag-circuits fit`")
     add("--judge", metavar="MODEL", help="let this model decide the uncertain grades against a gold answer")
     add("--judge-endpoint", metavar="URL", help="the judge's OpenAI-compatible API; set JUDGE_API_KEY")
@@ -192,13 +214,43 @@ def _explain_options(parser: ArgumentParser) -> None:
     add("--out", type=_path, metavar="DIR", help=about)
     add("--dry-run", action="store_true", help="only estimate the time, memory and downloads; needs no --out")
     add("--fast", action="store_true", help="give the same verdicts, spans and risk, with no graph")
+    about = "exit with status 3 if a larger share of the answers is flagged, such as 0.1; writes summary.md"
+    add("--max-flagged", type=_rate, metavar="RATE", help=about)
     add("--limit", type=_count, metavar="N", help="explain only the first N records")
     add("--export", choices=["graphml", "json", "safetensors"], help="also write each graph to DIR/graphs")
     add("--scan", metavar="NAME", help="the model's id on Neuronpedia, for --export json (default: its name)")
     for add_group in (_diagnosis_options, _prompt_options, _model_options, _executor_options, _trace_options):
         add_group(parser)
 
-# %% ../../nbs/api/cli/main.ipynb #c4bd68f1
+# %% ../../nbs/api/cli/main.ipynb #419a8379
+def _compare_options(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("old", type=_path, metavar="OLD", help="the folder that `explain` wrote before the change")
+    add("new", type=_path, metavar="NEW", help="the folder that it wrote after the change")
+    add(
+        "--out",
+        type=_path,
+        metavar="DIR",
+        help="folder to write comparison.html, comparison.json and summary.md to",
+    )
+    add("--group-by", metavar="FIELD", help="also give a difference and advice for each value of this field")
+    add(
+        "--fail-if-worse",
+        action="store_true",
+        help="exit with status 3 if more questions got worse than better",
+    )
+    add("--only-if-sure", action="store_true", help="fail only if the loss is more than chance would explain")
+
+
+def _publish_options(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("folder", type=_path, metavar="DIR", help="a folder that `explain` wrote")
+    add("--to", choices=["phoenix", "langfuse"], required=True, help="the tool that holds the traces")
+    add(
+        "--url", help="its address (default: PHOENIX_COLLECTOR_ENDPOINT, or LANGFUSE_BASE_URL, if you set it)"
+    )
+
+
 def _fit_options(parser: ArgumentParser) -> None:
     add, label = parser.add_argument, parser.add_mutually_exclusive_group().add_argument
     _log_options(parser)
@@ -266,7 +318,7 @@ def _reproduce_options(parser: ArgumentParser) -> None:
     ahead("--download", action="store_true", help="only fetch the models and benchmarks")
     _executor_options(parser)
 
-# %% ../../nbs/api/cli/main.ipynb #7bec78b9
+# %% ../../nbs/api/cli/main.ipynb #6bfb33e5
 def _parser() -> ArgumentParser:
     parser = _Parser("rag-circuits", "See, from inside a language model, where a RAG answer came from.")
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
@@ -278,6 +330,8 @@ def _parser() -> ArgumentParser:
             _explain_options,
             "check and trace each answer of a log, and say what went wrong",
         ),
+        ("compare", _compare, _compare_options, "say whether a change helped, and what it fixed and broke"),
+        ("publish", _publish, _publish_options, "send the verdicts to their traces in Phoenix or Langfuse"),
         ("fit", _fit, _fit_options, "train a risk detector on your own labelled answers"),
         ("check", _check, _log_options, "print a log as it is read, without loading a model"),
         ("reproduce", _reproduce, _reproduce_options, "run the experiments and draw the figures"),

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['words_in', 'normalise', 'content_words', 'stop_word_share', 'overlap', 'names_in', 'sentences', 'stable_hash',
-           'csv_cell']
+           'csv_cell', 'counted']
 
 # %% ../../nbs/api/core/text.ipynb #dc54e0c4
 import hashlib
@@ -104,7 +104,12 @@ def stable_hash(*parts: str | int) -> int:
     "A 64-bit hash of `parts` that is the same in every process and on every machine."
     return int.from_bytes(hashlib.sha256(json.dumps(parts, default=int).encode()).digest()[:8])
 
-# %% ../../nbs/api/core/text.ipynb #478d40b4
+# %% ../../nbs/api/core/text.ipynb #eed027be
 def csv_cell(cell: object) -> object:
     "A CSV cell's value, with an apostrophe in front if a spreadsheet would run it as a formula."
     return f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@")) else cell
+
+# %% ../../nbs/api/core/text.ipynb #4b033fe5
+def counted(number: int, noun: str) -> str:
+    "A number with its noun, as in `1 answer` and `1,200 answers`."
+    return f"{number:,} {noun}{'s' * (number != 1)}"

@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = ['removal_drops', 'Remover', 'verify_blame']
 
-# %% ../../nbs/api/diagnosis/verify.ipynb #827b873d
+# %% ../../nbs/api/diagnosis/verify.ipynb #786168c7
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from math import exp, log
 
 import torch
 
@@ -74,8 +75,17 @@ class Remover:
         "How far the response's log-probability falls without these passages, counted from 0."
         return self.whole - self.log_prob(t for j in passages for t in self._tokens[j])
 
-# %% ../../nbs/api/diagnosis/verify.ipynb #6a015028
-_MIN_DROP = 1.0  # nats
+# %% ../../nbs/api/diagnosis/verify.ipynb #68e24155
+_MIN_DROP = 1.0  # in log-probability
+
+
+def _effect(drop: float) -> str:
+    "What a drop in log-probability does to the answer, in words."
+    if drop < 0.1:
+        return "leaves the answer about as likely, or likelier"
+    if drop > log(1e6):
+        return "makes the answer over a million times less likely"
+    return f"makes the answer {exp(drop):,.{int(drop < 2.3)}f} times less likely"
 
 
 def verify_blame(
@@ -92,22 +102,25 @@ def verify_blame(
         return Verification(status, summary, drops, tuple(sorted(together)), size, whole)
 
     if max([whole, *drops]) < _MIN_DROP:
-        return found("unneeded", f"Removing every passage costs only {max(whole, 0):.1f} nats.", (), whole)
+        return found(
+            "unneeded", f"It hardly needs the passages: removing them all {_effect(whole)}.", (), whole
+        )
     top, worst, group = order[0], drops.index(max(drops)), overlapping(passages, order[0])
     joint = drop(group) if len(group) > 1 else drops[top]
     if top == worst and drops[top] >= max(_MIN_DROP, joint / 2):
         return found(
-            "confirmed", f"Removing {listed([top])} hurts most: {drops[top]:.1f} nats.", [top], drops[top]
+            "confirmed",
+            f"Removing {listed([top])} matters most: it {_effect(drops[top])}.",
+            [top],
+            drops[top],
         )
     if drops[worst] >= _MIN_DROP and drops[worst] > joint:
         summary = (
-            f"Removing {listed([worst])} costs {drops[worst]:.1f} nats, and {listed(group)} only {joint:.1f}."
+            f"It needs {listed([worst])} more than {listed(group)}: removing it {_effect(drops[worst])}."
         )
         return found("refuted", summary, [worst], drops[worst])
     for j in (j for j in order if j not in group):
         if joint < _MIN_DROP:
             joint = drop(group := [*group, j])
-    summary = (
-        f"Removing {listed([top])} alone costs {drops[top]:.1f} nats, but {listed(sorted(group))} together"
-    )
-    return found("redundant", f"{summary} cost {joint:.1f}: they stand in for each other.", group, joint)
+    summary = f"{listed(sorted(group))} stand in for each other: removing them together {_effect(joint)}."
+    return found("redundant", summary, group, joint)

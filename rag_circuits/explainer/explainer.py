@@ -195,17 +195,19 @@ def _as_finished(own: _Loaded, examples: dict[int, Example]) -> Iterator[tuple[i
         except Exception as error:
             yield number, error
 
-# %% ../../nbs/api/explainer/explainer.ipynb #1933d0f8
+# %% ../../nbs/api/explainer/explainer.ipynb #64ca8ed5
 _CHUNK, _RAY_CHUNK = 16, 8
 _Record = Example | Failure
 
 
 def _chunk_results(
     own: _Loaded, records: list[_Record], count: Callable[[int], object]
-) -> list[Explanation | Failure]:
+) -> Iterator[Explanation | Failure]:
+    "Yield each record's result as soon as it and those before it are done."
     examples = {n: record for n, record in enumerate(records) if isinstance(record, Example)}
     found: dict[int, Explanation | Failure] = {n: r for n, r in enumerate(records) if isinstance(r, Failure)}
     count(len(found))
+    due = 0
     for n, result in _as_finished(own, examples) if examples else ():
         if isinstance(result, Exception):
             found[n] = replace(Failure.of(result), id=examples[n].id, question=examples[n].question)
@@ -213,9 +215,12 @@ def _chunk_results(
         else:
             found[n] = result
         count(1)
-    return [found[n] for n in range(len(records))]
+        while due in found:
+            yield found.pop(due)
+            due += 1
+    yield from (found[n] for n in range(due, len(records)))
 
-# %% ../../nbs/api/explainer/explainer.ipynb #5325d7ae
+# %% ../../nbs/api/explainer/explainer.ipynb #670a3dd0
 def _ray_chunks(records: Iterable[_Record]) -> Iterator[list[_Record]]:
     for unanswered, run in groupby(
         records, lambda record: isinstance(record, Example) and record.answer is None
@@ -233,7 +238,7 @@ def _on_worker(
     if run not in _ON_THIS_WORKER:
         _ON_THIS_WORKER.clear()
         _ON_THIS_WORKER[run] = _Loaded(source, settings)
-    return _chunk_results(_ON_THIS_WORKER[run], records, lambda _: None)
+    return list(_chunk_results(_ON_THIS_WORKER[run], records, lambda _: None))
 
 
 def _on_ray(

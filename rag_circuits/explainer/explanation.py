@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['CorpusSource', 'PassageSentence', 'CreditedPassage', 'AnswerSentence', 'remember', 'as_retriever', 'Explanation']
 
-# %% ../../nbs/api/explainer/explanation.ipynb #eefd038d
+# %% ../../nbs/api/explainer/explanation.ipynb #300341d2
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, fields, replace
 from functools import cached_property
@@ -34,6 +34,7 @@ from ..core.graph import Graph
 from ..core.own_prompts import not_found, sent_passages
 from ..core.prompt import Region
 from ..detection.risk import RiskDetector
+from ..diagnosis.changes import outcome_of
 from ..diagnosis.repair import REPAIR_VERSION, Repairer, choose
 from ..diagnosis.verify import Remover, verify_blame
 from .cache import CachedAnswer, answer_key
@@ -244,7 +245,7 @@ def _as_text(why: "Explanation") -> str:
     flagged = [c.summary for c in why.diagnosis.citations if c.at_fault]
     return "\n".join([*lines, *flagged, *why.notes])
 
-# %% ../../nbs/api/explainer/explanation.ipynb #a87d9658
+# %% ../../nbs/api/explainer/explanation.ipynb #ef61f615
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class Explanation(_Traced):
     "One answer, traced and diagnosed. In Jupyter it shows the passages shaded by their credit."
@@ -263,6 +264,11 @@ class Explanation(_Traced):
     def spans(self) -> tuple[Span, ...]:
         "The wrong words of `answer`, each with its evidence."
         return self.diagnosis.check.spans
+
+    @property
+    def outcome(self) -> str:
+        "`flagged`, `declined`, `sound` or `unjudged`: what reports, gates and comparisons count."
+        return outcome_of(self.verdict, self.cause, self.correct)
 
     @property
     def cause(self) -> str:

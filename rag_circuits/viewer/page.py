@@ -5,60 +5,87 @@
 # %% auto #0
 __all__ = ['write_report']
 
-# %% ../../nbs/api/viewer/page.ipynb #80c69b59
+# %% ../../nbs/api/viewer/page.ipynb #a85f137a
 import gzip
 import hashlib
 from base64 import b64encode
-from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from shutil import copyfileobj
 from tempfile import TemporaryFile
-from typing import TYPE_CHECKING, Any
+from typing import IO, TYPE_CHECKING, Any
 
 from markupsafe import Markup
 
-from ..core.errors import Failure
+from ..core.errors import STOPPED, Failure
 from ..core.findings import CAUSES
 from ..core.resources import atomic_write
 from ..runs.executors import chunked
-from .card import STYLE, card_html, key_html, render, script, script_json, template
-from .overview import Overview, actions_for, blamed_document, group_of, overview_html
+from rag_circuits.viewer.card import (
+    PAGE_STYLE,
+    STYLE,
+    card_html,
+    key_html,
+    render,
+    script,
+    script_json,
+    template,
+)
+from .overview import Groups, actions_for, blamed_document, overview_html
 
 if TYPE_CHECKING:
     from rag_circuits.explainer.explanation import Explanation
 
-# %% ../../nbs/api/viewer/page.ipynb #68b3c128
+# %% ../../nbs/api/viewer/page.ipynb #e0f40813
 _UNEXPLAINED = template("""\
 <section class="rcx-card rcx-failed" id="{{ anchor }}"><p class="rcx-note">id <bdi>{{ item.id }}</bdi></p>
 <div class="rcx-row"><p class="rcx-question rcx-text">{{ item.question or "Unreadable record" }}</p>
-{{ "failed"|verdict }}</div><p class="rcx-text">{{ item.error }}</p></section>""")
+{{ verdict|verdict }}</div><p class="rcx-text">{{ item.error }}</p></section>""")
 
-# %% ../../nbs/api/viewer/page.ipynb #cfbf4100
+# %% ../../nbs/api/viewer/page.ipynb #f93497aa
 def _diagnosed(why: "Explanation") -> dict[str, Any]:
     cause, risk, blamed = why.diagnosis.finding.cause, why.diagnosis.risk, blamed_document(why)
     tags = [f"cause:{cause}", *actions_for(why.diagnosis), *([f"document:{blamed}"] if blamed else [])]
+    tags += ["flagged"] * (why.outcome == "flagged")
     return {"cause": CAUSES[cause], "risk": round(risk.score, 6), "calibrated": risk.calibrated, "tags": tags}
 
 
 def _row(item: "Explanation | Failure") -> dict[str, Any]:
     if isinstance(item, Failure):
-        question = item.question or "Unreadable record"
-        return {"id": item.id, "question": question, "answer": "", "verdict": ["failed"], "more": item.error}
+        question, verdict = (
+            item.question or "Unreadable record",
+            "stopped" if item.error == STOPPED else "failed",
+        )
+        return {"id": item.id, "question": question, "answer": "", "verdict": [verdict]}
     example, shares = item.example, item.credit.shares.passages
-    more = [*example.golds, *(name for p in example.passages for name in (p.title, p.source))]
-    more += [str(value) for value in example.metadata.values() if isinstance(value, str | int | float)]
-    verdicts = [item.verdict, *filter(None, [item.grade])]
-    row = {"id": example.id, "question": example.question, "answer": item.answer, "verdict": verdicts}
+    row = {"id": example.id, "question": example.question, "answer": item.answer[:120]}
     top = {"top": shares.index(max(shares)) + 1, "share": round(max(shares), 4)} if any(shares) else {}
-    return {
-        **row,
-        **top,
-        **_diagnosed(item),
-        "more": " ".join(dict.fromkeys(filter(None, [*more, "has a note" * bool(item.notes)]))),
-    }
+    return {**row, "verdict": [item.verdict, *filter(None, [item.grade])], **top, **_diagnosed(item)}
 
-# %% ../../nbs/api/viewer/page.ipynb #884a8c27
+
+def _fields(value: Any, name: str = "") -> Iterator[tuple[str, str]]:
+    "Each plain value in a record's other fields, with its dotted name. A list's items share one name."
+    if isinstance(value, Mapping):
+        for key, own in value.items():
+            yield from _fields(own, f"{name}.{key}" if name else str(key))
+    elif isinstance(value, list | tuple):
+        for own in value:
+            yield from _fields(own, name)
+    elif value not in (None, ""):
+        yield name, str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def _searched(item: "Explanation | Failure") -> tuple[str, list[tuple[str, str]]]:
+    "The text that a search looks in beyond the row, and the fields."
+    if isinstance(item, Failure):
+        return item.error, []
+    texts = [item.answer, *item.example.golds, item.cause, item.diagnosis.finding.summary]
+    texts += [text for p in item.example.passages for text in (p.title, p.source or "", p.text)]
+    texts += [value for p in item.example.passages for _, value in _fields(p.metadata)]
+    return " ".join([*texts, "has a note" * bool(item.notes)]), list(_fields(item.example.metadata))
+
+# %% ../../nbs/api/viewer/page.ipynb #8b1f2db5
 _PLAIN, _BLOCK = 100, 25
 
 
@@ -66,29 +93,35 @@ def _bytes(text: str) -> bytes:
     return text.encode(errors="replace")
 
 
+def _packed(kind: bytes, first: int, content: bytes) -> bytes:
+    packed = b64encode(gzip.compress(content, 6, mtime=0))
+    return b'<script type="text/plain" class="%b" data-first="%d">%b</script>\n' % (kind, first, packed)
+
+
 class _Summary:
     "Draws each answer's card, and keeps the counts for the top of the page."
 
-    def __init__(self, rows: Any, group_by: str | None) -> None:
-        self.group_by, self.whole, self.groups = group_by, Overview(), defaultdict[str, Overview](Overview)
-        self.rows, self.total, self.key, self.counts = rows, 0, Markup(), Counter[str]()
+    def __init__(self, rows: IO[bytes], group_by: str | None) -> None:
+        self.rows, self.groups, self.fields = rows, Groups(group_by), set[str]()
+        self.total, self.key, self.counts = 0, Markup(), Counter[str]()
 
-    def render(self, item: "Explanation | Failure") -> bytes:
-        row = _row(item)
-        if not isinstance(item, Failure) and self.group_by is not None:
-            self.groups[row.setdefault("group", group_of(item.example, self.group_by))].add(item)
+    def render(self, item: "Explanation | Failure") -> tuple[bytes, object]:
+        row, searched = _row(item), _searched(item)
+        if not isinstance(item, Failure) and (group := self.groups.add(item)) is not None:
+            row["group"] = group
         self.rows.write(b"," * bool(self.total) + _bytes(script_json(row)))
         self.total += 1
         self.counts.update(row["verdict"])
+        self.fields.update(name for name, _ in searched[1])
+        anchor = f"answer-{self.total}"
         if isinstance(item, Failure):
             self.counts["incomplete"] += item.incomplete
-            return _bytes(_UNEXPLAINED.render(item=item, anchor=f"answer-{self.total}"))
+            return _bytes(_UNEXPLAINED.render(item=item, anchor=anchor, verdict=row["verdict"][0])), searched
         self.counts.update(stand_in=item.stand_in, noted=bool(item.notes))
-        self.whole.add(item)
         self.key = self.key or key_html(item)
-        return _bytes(card_html(item, anchor=f"answer-{self.total}"))
+        return _bytes(card_html(item, anchor=anchor)), searched
 
-# %% ../../nbs/api/viewer/page.ipynb #27d49db9
+# %% ../../nbs/api/viewer/page.ipynb #64c603ec
 def write_report(
     path: str | Path,
     items: Iterable["Explanation | Failure"],  # made with one model and method, which the page names once
@@ -102,19 +135,15 @@ def write_report(
     with TemporaryFile(dir=folder) as cards, TemporaryFile(dir=folder) as rows:
         summary = _Summary(rows, group_by)
         for number, block in enumerate(chunked(map(summary.render, items), _BLOCK)):
-            html = b"\n".join(block)
-            if (first := number * _BLOCK) >= _PLAIN:
-                packed = b64encode(gzip.compress(html, 6, mtime=0))
-                html = b'<script type="text/plain" class="packed" data-first="%d">%b</script>' % (
-                    first,
-                    packed,
-                )
-            cards.write(html + b"\n")
+            html, first = b"\n".join(card for card, _ in block), number * _BLOCK
+            cards.write(_packed(b"packed", first, html) if first >= _PLAIN else html + b"\n")
+            cards.write(_packed(b"searched", first, _bytes(script_json([own for _, own in block]))))
         about = {"total": summary.total, "counts": summary.counts, "key": summary.key, "plain": _PLAIN}
-        about["overview"] = overview_html(summary.whole, summary.groups, group_by)
+        about |= {"overview": overview_html(summary.groups), "whole": summary.groups.whole}
+        about |= {"fields": sorted(summary.fields), "style": STYLE + PAGE_STYLE}
         digest = b64encode(hashlib.sha256(code).digest()).decode()
         with atomic_write(path) as draft, draft.open("wb") as page:
-            page.write(_bytes(render("page", title=title, style=STYLE, digest=digest, **about)))
+            page.write(_bytes(render("page", title=title, digest=digest, **about)))
             for part, closing in [
                 (cards, b'</div></div></main>\n<script type="application/json" id="rows">['),
                 (rows, b"]</script>\n<script>%b</script></body></html>\n" % code),

@@ -70,7 +70,9 @@ function chooseNames(nodes, x, y, left, right) {
 
 // Draws the graph, and returns a function that picks out the edges into some positions.
 function drawGraph(box, graph) {
-  const [width, height, left, right, bottom] = [640, 230, 36, 634, 204];
+  // One unit is one pixel, so the labels keep their size on a narrow screen.
+  const width = Math.max(260, box.node().clientWidth || 640);
+  const [height, left, right, bottom] = [230, 36, width - 6, 204];
   const nodes = graph.nodes.map(([position, layer, word]) => ({ position, layer, word, weight: 0, sum: 0 }));
   const edges = graph.edges.map(([from, to, weight]) => ({ from: nodes[from], to: nodes[to], weight }));
   for (const { from, weight } of edges) [from.weight, from.sum] = [from.weight + Math.abs(weight), from.sum + weight];
@@ -119,7 +121,7 @@ function drawGraph(box, graph) {
   }
 
   const frame = [[left, 0], [right, height]];
-  const zoom = d3.zoom().scaleExtent([1, 30]).extent(frame).translateExtent(frame);
+  const zoom = d3.zoom().touchable(false).scaleExtent([1, 30]).extent(frame).translateExtent(frame);
   zoom.filter((event) => (event.type === "wheel" ? event.ctrlKey || event.metaKey : !event.button));
   svg.call(zoom.on("zoom", ({ transform }) => ((stretch = (x) => transform.applyX(x)), draw())));
   return (test) => ((wanted = test), draw());
@@ -153,8 +155,15 @@ function enliven(element) {
   buttons.text((_, i) => (i ? `sentence ${i}` : "the whole answer")).on("click", (_, choice) => choose(choice));
   if (byToken.size) {
     sources.append("span").attr("class", "rcx-note").text("or click a token of the answer");
-    tokens.attr("role", "button").attr("tabindex", 0).on("click keydown", (event, t) => {
+    // The answer is one stop for Tab, and the arrows move between its tokens.
+    const stops = tokens.nodes();
+    tokens.attr("role", "button").attr("tabindex", (_, i) => (i ? -1 : 0)).on("click keydown", function (event, t) {
+      const next = stops[stops.indexOf(this) + { ArrowRight: 1, ArrowLeft: -1 }[event.key]];
       if (event.type === "click" || event.key === "Enter") choose(byToken.get(t));
+      if (!next) return;
+      event.preventDefault();
+      [this.tabIndex, next.tabIndex] = [-1, 0];
+      next.focus();
     });
   }
   const grains = grain.selectAll("button").data(["word", "sentence"]).join("button").text(String);
