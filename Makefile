@@ -96,6 +96,7 @@ smoke: $(STAMP) ## run the experiments and the paper under the smoke profile, mo
 	$(SCRATCH) && $(BIN)/python scripts/smoke.py "$$scratch"
 
 # Phoenix's server is large, so it has an environment of its own and is not part of `make test`.
+# It imports a name that later versions of OpenTelemetry's SDK lack.
 test-phoenix: $(STAMP) ## publish to a real Phoenix server on loopback
-	$(PYTHON) -m venv .venv/phoenix && .venv/phoenix/bin/pip install --quiet arize-phoenix
+	$(PYTHON) -m venv .venv/phoenix && .venv/phoenix/bin/pip install --quiet arize-phoenix==20.26.1 'opentelemetry-sdk<1.45'
 	$(SCRATCH) && PHOENIX_PYTHON=.venv/phoenix/bin/python $(BIN)/pytest -q tests/test_publish.py

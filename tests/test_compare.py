@@ -17,7 +17,7 @@ from rag_circuits.viewer.overview import Overview
 from rag_circuits.workflow.gates import flagged_gate
 
 BAD, GOOD = "contradiction", "none"
-RELEASED = next(Path(__file__).parent.glob("data/releases/1f6dc9b/stored/**/explanations.jsonl"))
+RELEASED = Path(__file__).parent / "data/releases/1f6dc9b/explanations.jsonl"  # as the release wrote it
 
 
 @pytest.fixture

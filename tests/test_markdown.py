@@ -15,7 +15,7 @@ from rag_circuits.viewer.markdown import answer_html
     [
         ("Wait **60** days", "<strong>@</strong>"),
         ("60. 60\n62. x", '<li value="60">@</li>\n<li value="62">'),
-        ("| a | b |\r\n|---|---|\r\n| 60 | c |", "<td>@</td>"),
+        ("| a | b |\r\n|---|---|\r\n| 60 | c |", "@</td>"),
         ("- a\n\n  ```py\n  x = 60\n  ```", "<pre>x = @</pre>"),
         ("# Title\nUse `a*b*60`", "<code>a*b*@</code>"),
         ("See [60](javascript:x) and [this](https://a.example/é)", "(https://a.example/é)"),

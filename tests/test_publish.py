@@ -127,7 +127,8 @@ def phoenix(tmp_path):
         httpx.Client(base_url=f"http://127.0.0.1:{own['PORT']}") as http,
     ):
         try:
-            wait_for(lambda: http.get("/v1/projects").is_success)
+            wait_for(lambda: process.poll() or http.get("/v1/projects").is_success)
+            assert process.poll() is None
             yield http
         finally:
             process.terminate()

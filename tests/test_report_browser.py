@@ -108,6 +108,7 @@ def test_a_reader_clicks_through_the_report(found, page, tmp_path, monkeypatch):
 def test_the_overview_narrows_the_list(found, page, tmp_path):
     found.save(tmp_path, group_by=HOSTILE)
     page.goto((tmp_path / "report.html").as_uri())
+    page.get_by_text("all the groups together").click()
     ids = page.locator("#list td:first-child")
     page.get_by_role("button", name="no problem found").first.click()
     expect(ids).to_have_count(int((found.to_frame()["cause"] == "none").sum()))
@@ -210,11 +211,12 @@ def test_a_card_opens_at_its_question_and_no_id_or_cause_is_cut(long_answers, pa
     rows.nth(4).dispatch_event("click")
     expect(page.locator("#answer-8 .rcx-question")).to_be_in_viewport(ratio=1)
     cells = rows.locator("td:is(:nth-child(1), :nth-child(4))")
-    fits = "all => all.map(cell => cell.firstChild.getBoundingClientRect().right <= cell.getBoundingClientRect().right"
-    assert all(cells.evaluate_all(f"{fits} && getComputedStyle(cell.firstChild).overflow == 'visible')"))
+    fits = """all => all.every(cell => getComputedStyle(cell.firstChild).overflow == "visible"
+        && cell.firstChild.getBoundingClientRect().right <= cell.getBoundingClientRect().right)"""
+    assert cells.evaluate_all(fits)
 
 
-def test_the_keyboard_goes_from_an_action_to_the_list_and_through_a_card(long_answers, page):
+def test_the_keyboard_goes_from_an_action_to_the_list_and_to_a_card(long_answers, page):
     rows, card = visit(page, long_answers)
     for key in ("Tab", "Enter"):
         page.keyboard.press(key)
@@ -226,6 +228,11 @@ def test_the_keyboard_goes_from_an_action_to_the_list_and_through_a_card(long_an
     expect(rows.nth(1)).to_be_focused()
     page.keyboard.press("Enter")
     expect(page.locator("#answer-6")).to_be_focused()
+
+
+def test_an_answers_tokens_are_one_stop_for_the_keyboard(found, page, tmp_path):
+    found.save(tmp_path)
+    visit(page, (tmp_path / "report.html").as_uri() + "#b")[1].focus()
     for key in ("Tab", "ArrowRight"):
         page.keyboard.press(key)
     expect(page.locator("[data-token]").nth(1)).to_be_focused()
