@@ -24,13 +24,15 @@ website:
     collapse-level: 1
     contents:
       - nbs/index.ipynb
+      - nbs/paper/00_article.ipynb
       - nbs/paper/01_claims.ipynb
       - section: Guides
         contents:
-          - nbs/guides/10_fix.qmd
-          - nbs/guides/13_verdicts.qmd
           - nbs/guides/01_logs.qmd
           - nbs/guides/12_traces.qmd
+          - nbs/guides/13_verdicts.qmd
+          - nbs/guides/10_fix.qmd
+          - nbs/guides/14_teams.qmd
           - nbs/guides/09_route.qmd
           - nbs/guides/02_models.qmd
           - nbs/guides/08_detect_and_steer.ipynb
@@ -40,6 +42,8 @@ website:
           - nbs/guides/11_provenance.ipynb
           - nbs/guides/06_departures.qmd
           - nbs/guides/07_architecture.qmd
+      - nbs/guides/15_reference.qmd
+      - nbs/guides/16_glossary.qmd
       - section: Why RAG Fails
         contents:
           - nbs/paper/02_structure.ipynb
@@ -70,7 +74,7 @@ website:
           - nbs/paper/09_judge.ipynb
       - section: Experiments
         contents: "nbs/experiments/*"
-      - section: Library
+      - section: Source of the library
         contents: "nbs/api/**"
 
 format:

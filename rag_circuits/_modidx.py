@@ -2426,6 +2426,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                              'rag_circuits/report/exports.py')},
             'rag_circuits.report.notebook': { 'rag_circuits.report.notebook._csv_cell': ( 'api/report/notebook.html#_csv_cell',
                                                                                           'rag_circuits/report/notebook.py'),
+                                              'rag_circuits.report.notebook._described': ( 'api/report/notebook.html#_described',
+                                                                                           'rag_circuits/report/notebook.py'),
                                               'rag_circuits.report.notebook._is_blank': ( 'api/report/notebook.html#_is_blank',
                                                                                           'rag_circuits/report/notebook.py'),
                                               'rag_circuits.report.notebook._latex_text': ( 'api/report/notebook.html#_latex_text',

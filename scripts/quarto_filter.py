@@ -5,6 +5,7 @@ their code, so this one shows the source, and runs nothing.
 """
 
 import ast
+import html
 import json
 import re
 import sys
@@ -58,10 +59,19 @@ def definition(source: str, names: list[str]) -> dict:
 
 
 def static(output: dict) -> dict:
-    "HTML as a raw block. For an HTML output, Quarto would load jQuery and RequireJS from another site."
-    if "text/html" not in output.get("data", {}):
+    "HTML and figures as raw blocks. Quarto would load jQuery from another site, and give a figure no alt text."
+    data = output.get("data", {})
+    if "text/html" in data:
+        raw = "".join(data["text/html"])
+    elif "image/png" in data:  # a figure's plain text is its description, or else matplotlib's repr
+        text, size = "".join(data.get("text/plain", "")), output.get("metadata", {}).get("image/png", {})
+        alt = text if text and not text.startswith("<") else "The chart that the code above draws."
+        source = "data:image/png;base64," + "".join(data["image/png"]).replace("\n", "")
+        width = f' width="{size["width"]}"' if "width" in size else ""
+        raw = f'<img class="img-fluid" alt="{html.escape(alt)}"{width} src="{source}">'
+    else:
         return output
-    return {**output, "data": {"text/markdown": [fenced("{=html}", "".join(output["data"]["text/html"]))]}}
+    return {**output, "data": {"text/markdown": [fenced("{=html}", raw)]}}
 
 
 def page(notebook: dict, *, fold_code: bool) -> dict:
@@ -92,11 +102,12 @@ def page(notebook: dict, *, fold_code: bool) -> dict:
         cells.append({**cell, "source": source})
     if names and module:
         links = ", ".join(f"[`{name}`](#api-{name})" for name in names)
-        cells.insert(0, text_cell(f"::: {{.module}}\n`rag_circuits.{module}`: {links}\n:::"))
+        cells.insert(0, text_cell(f"::: {{.module}}\nThe source of `rag_circuits.{module}`: {links}\n:::"))
     if front:
         fields = "".join(
             f"{key}: {json.dumps(value, ensure_ascii=False)}\n" for key, value in front.items() if value
         )
+        fields += "search: false\n" * bool(module)  # a search for a name should find the reference
         cells.insert(0, text_cell(f"---\n{fields}---", "raw"))
     return {**notebook, "cells": [{**cell, "source": cell["source"].splitlines(True)} for cell in cells]}
 

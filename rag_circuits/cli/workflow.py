@@ -16,7 +16,7 @@ from ..workflow.comparison import DATA, PAGE, compare
 from ..workflow.gates import FAILED, SUMMARY, worse_gate
 from ..workflow.publish import publish
 
-# %% ../../nbs/api/cli/workflow.ipynb #504c2f9b
+# %% ../../nbs/api/cli/workflow.ipynb #33310390
 def compare_runs(args: Namespace) -> int:
     "Run `compare`, and return its exit status."
     found = compare(args.old, args.new, group_by=args.group_by)
@@ -31,7 +31,7 @@ def compare_runs(args: Namespace) -> int:
         print(f"Page:    {args.out / PAGE}\nDetails: {args.out / DATA}, {args.out / SUMMARY}")
     if not args.fail_if_worse:
         return 0
-    print(gate)
+    print(f"Gate {'passed' if gate.passed else 'failed'}." if gate.passed or found.worse else gate)
     return 0 if gate.passed else FAILED
 
 # %% ../../nbs/api/cli/workflow.ipynb #2e921f03

@@ -142,12 +142,14 @@ def _marked(spans: Sequence[Span]) -> _Cause:
     instead = f"“{span.expected}”" if span.expected else "otherwise"
     return "contradiction", f"It says {_quoted(span)}, where {passage} says {instead}.", None
 
-# %% ../../nbs/api/diagnosis/causes.ipynb #e2eb68b9
+# %% ../../nbs/api/diagnosis/causes.ipynb #fd40c6bb
 def _faulty(case: Case) -> _Cause:
     "The cause for an answer that is wrong, or has wrong words."
     wrong, verdict = case.grade.correct is False, case.check.verdict
+    # With no gold answer, `found` rests on the question's words. A supported statement outweighs that.
+    used = any(own.verdict == "supported" and own.end - own.start > 20 for own in case.check.sentences)
     if case.found is False and (
-        wrong or (verdict == "unsupported" and not (case.example.golds or case.survives))
+        wrong or (verdict == "unsupported" and not (case.example.golds or case.survives or used))
     ):
         said = (
             "The evidence was not among the passages."

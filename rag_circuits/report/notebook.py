@@ -14,7 +14,7 @@ from typing import Any
 import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
-from IPython.core.display import HTML, Image, Markdown
+from IPython.core.display import HTML, Markdown
 from IPython.core.display_functions import display
 from matplotlib.figure import Figure
 
@@ -89,17 +89,37 @@ def save_table(frame: pd.DataFrame, out: str | Path, name: str) -> list[Path]:
         log_access("saved", path)
     return paths
 
-# %% ../../nbs/api/report/notebook.ipynb #25c85e89
+# %% ../../nbs/api/report/notebook.ipynb #23a575c0
 def say(text: str) -> None:
     "Show Markdown text as the cell's output."
     display(Markdown(text))  # type: ignore[no-untyped-call]
 
 
+def _described(figure: Figure) -> str:
+    "Alt text for a figure, from its titles, axes and legends."
+    legends = [*figure.legends, *filter(None, (axes.get_legend() for axes in figure.axes))]
+    parts = {
+        "A chart": [
+            figure.get_suptitle(),
+            *(axes.get_title(at) for axes in figure.axes for at in ("left", "center")),
+        ],
+        "Across": [figure.get_supxlabel(), *(axes.get_xlabel() for axes in figure.axes)],
+        "Up": [figure.get_supylabel(), *(axes.get_ylabel() for axes in figure.axes)],
+        "It shows": [text.get_text() for legend in legends for text in legend.get_texts()],
+    }
+    found = {name: "; ".join(dict.fromkeys(filter(None, texts))) for name, texts in parts.items()}
+    return " ".join(" ".join(f"{name}: {text}." for name, text in found.items() if text).split())
+
+
 def show_figure(figure: Figure, out: str, name: str) -> None:
-    "Save a figure under `name`, as PNG and PDF, and show it once."
+    "Save a figure under `name`, as PNG and PDF, and show it once, with a description as its text."
     png, _ = save_figure(figure, out, name)
     plt.close(figure)
-    display(Image(png.read_bytes(), width=round(100 * figure.get_figwidth())))  # type: ignore[no-untyped-call]
+    shown, size = (
+        {"image/png": png.read_bytes(), "text/plain": _described(figure)},
+        {"width": round(100 * figure.get_figwidth())},
+    )
+    display(shown, metadata={"image/png": size}, raw=True)  # type: ignore[no-untyped-call]
 
 
 def show_table(table: pd.DataFrame, out: str | None = None, name: str = "") -> None:

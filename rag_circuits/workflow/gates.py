@@ -54,7 +54,7 @@ def remove_summary(folder: Path) -> None:
     if (file := folder / SUMMARY).is_file() and file.read_bytes().startswith(_MARK.strip().encode()):
         file.unlink()
 
-# %% ../../nbs/api/workflow/gates.ipynb #0f3ca717
+# %% ../../nbs/api/workflow/gates.ipynb #0c0d090b
 def flagged_gate(overview: Overview, records: int, limit: float) -> Gate:
     "Pass if at most the share `limit` of the checked answers is flagged."
     if not overview.judged:
@@ -72,7 +72,7 @@ def flagged_gate(overview: Overview, records: int, limit: float) -> Gate:
         for own in overview.actions()[:5]
     ]
     declined = overview.outcomes["declined"]
-    refusals = f"Refusals with no gold answer are not flagged. There are {declined:,}." * bool(declined)
+    refusals = f"Not flagged: {counted(declined, 'refusal')} with no gold answer." * bool(declined)
     return Gate(share <= limit + 1e-12, reason, [overview.headline, "\n".join(actions), refusals])
 
 # %% ../../nbs/api/workflow/gates.ipynb #33ad1414
