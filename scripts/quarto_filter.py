@@ -59,7 +59,7 @@ def definition(source: str, names: list[str]) -> dict:
 
 
 def static(output: dict) -> dict:
-    "HTML and figures as raw blocks. Quarto would load jQuery from another site, and give a figure no alt text."
+    "HTML and figures as raw blocks. Quarto would load jQuery from another site, and write no alt text."
     data = output.get("data", {})
     if "text/html" in data:
         raw = "".join(data["text/html"])

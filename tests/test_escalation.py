@@ -138,3 +138,25 @@ def test_a_fitted_pipeline_escalates_the_questions_that_need_it(world, escalatio
     hard, easy = (pipeline.answer(example.question) for example in examples[-2:])
     assert (hard.route, hard.answer, easy.route, easy.answer) == (escalation, "town19", "vanilla", "town19")
     assert bool(hard.paths) == (escalation == "direct")
+
+
+def test_a_budget_goes_to_the_largest_gains():
+    top = np.random.default_rng(0).random(600)
+    rows = pd.DataFrame(
+        {"top_score": top, "group": range(600), "gain": np.where(top < 0.3, 0.6, 0.05 - 0.1 * (top > 0.95))}
+    )
+    assert LearnedRouter.fit(rows[:400], ["top_score"])(rows[400:]).mean() > 0.9
+    chosen = LearnedRouter.fit(rows[:400], ["top_score"], rate=0.3)(rows[400:])
+    assert chosen.mean() == pytest.approx(0.3, abs=0.08) and rows["gain"][400:][chosen].mean() > 0.5
+    assert not LearnedRouter.fit(rows.assign(gain=rows["gain"] - 0.5), ["top_score"], rate=0.9)(rows)[
+        top > 0.4
+    ].any()
+    with pytest.raises(InputError, match="at most 1"):
+        LearnedRouter.fit(rows, ["top_score"], rate=30)
+
+
+def test_a_pipeline_stays_within_its_budget(world):
+    chat, passages, examples = world
+    pipeline = rc.Pipeline(chat, passages, router=lambda rows: [True], rate=0.25, signals={})
+    routes = [pipeline.answer(example.question).route for example in examples[:8]]
+    assert routes == ["direct", "vanilla", "vanilla", "vanilla"] * 2

@@ -7,7 +7,15 @@ from rag_circuits.core.errors import InputError
 from rag_circuits.stats import bootstrap as resampling
 from rag_circuits.stats.bootstrap import Estimate, bootstrap, mean, paired_difference, proportion, spearman
 from rag_circuits.stats.calibration import calibration_error, correction_gain, reliability
-from rag_circuits.stats.contrast import _basis, _rank_gap, auroc, auroc_difference, contrast, holm
+from rag_circuits.stats.contrast import (
+    _adjusted_area,
+    _basis,
+    _rank_gap,
+    auroc,
+    auroc_difference,
+    contrast,
+    holm,
+)
 
 GROUPS = np.arange(40).repeat(4)
 LABELS = np.arange(160) < 60
@@ -95,7 +103,7 @@ def test_a_pure_length_confound_disappears_when_adjusted(design, rng, few_draws)
     assert alarms([auroc(values, correct) for values, correct, _ in samples[:10]]) == 1
     adjusted = [auroc(values, correct, covariates=lengths) for values, correct, lengths in samples]
     assert alarms(adjusted) <= 0.1
-    assert np.mean([e.value for e in adjusted]) == pytest.approx(0.5, abs=0.01)
+    assert np.mean([e.value for e in adjusted]) == pytest.approx(0.5, abs=0.015)
 
 
 def test_a_real_effect_survives_adjustment(rng):
@@ -111,9 +119,13 @@ def test_each_draw_is_ranked_and_fitted_afresh(rng):
     values, correct, lengths = confounded(rng, shape=np.round)
     basis, counts = _basis(lengths.T), rng.poisson(size=200)
     rows = np.arange(200).repeat(counts)
-    percentiles = (stats.rankdata(values[rows]) - 0.5) / len(rows)
-    slope = np.linalg.lstsq(np.column_stack([correct, basis])[rows], percentiles)[0][0]
-    assert _rank_gap(values, 1.0 * correct, basis)(1.0 * counts[None]) == pytest.approx([0.5 + slope])
+    wins = stats.mannwhitneyu(values[rows][correct[rows]], values[rows][~correct[rows]]).statistic
+    area = wins / correct[rows].sum() / (~correct[rows]).sum()
+    assert _rank_gap(values, 1.0 * correct)(1.0 * counts[None]) == pytest.approx([area])
+    scores, design = stats.norm.ppf((stats.rankdata(values) - 0.5) / 200), np.column_stack([correct, basis])
+    [slope, *_], [left], *_ = np.linalg.lstsq(design[rows], scores[rows])
+    adjusted = stats.norm.cdf(slope / np.sqrt(2 * left / (len(rows) - design.shape[1])))
+    assert _adjusted_area(values, 1.0 * correct, basis)(1.0 * counts[None]) == pytest.approx([adjusted])
 
 
 def test_values_equal_scipys_with_ties(rng):
@@ -274,3 +286,13 @@ def test_the_draws_are_numpys_for_the_seed():
     picked = np.random.default_rng(3).integers(40, size=(2000, 40))
     weights = np.concatenate([*resampling.complete_rows([RAMP], GROUPS).weights(3)])
     np.testing.assert_array_equal(weights[:, ::4], [np.bincount(row, minlength=40) for row in picked])
+
+
+@pytest.mark.parametrize("explained", [0.3, 0.9])
+@pytest.mark.parametrize("shift", [0.36, 1.0])
+def test_a_planted_effect_is_recovered_under_a_strong_confounder(explained, shift, rng, few_draws):
+    length = rng.normal(size=4000)
+    correct = rng.random(4000) < 1 / (1 + np.exp(length))
+    values = np.sqrt(explained / (1 - explained)) * length + shift * correct + rng.normal(size=4000)
+    planted = stats.norm.cdf(shift / np.sqrt(2))  # the AUROC between rows of one length
+    assert auroc(values, correct, covariates=length).value == pytest.approx(planted, abs=0.025)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['query_of', 'cascade_queries', 'choose_routes', 'Routed', 'Pipeline']
 
-# %% ../../nbs/api/escalation/pipeline.ipynb #07fe6afd
+# %% ../../nbs/api/escalation/pipeline.ipynb #20502afa
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -17,7 +17,14 @@ import pandas as pd
 from ..confabulation.confidence import SIGNALS, Signal, measure_signals
 from ..core.errors import InputError, ModelError, require_choice
 from ..core.example import Example, Passage
-from .routers import FEATURES, LearnedRouter, Router, lexical_router, routing_features
+from rag_circuits.escalation.routers import (
+    FEATURES,
+    LearnedRouter,
+    Router,
+    lexical_router,
+    require_rate,
+    routing_features,
+)
 from ..models.chat import Answer, Chat, Query, Request, answer, ask
 from ..models.grading import token_f1
 from ..retrieval.corpus import Corpus, Retrieved, Retriever, read_corpus
@@ -113,7 +120,7 @@ class _Routes:
         ]
         return rows.assign(gain=gain, group=[e.group or e.id for e in examples])
 
-# %% ../../nbs/api/escalation/pipeline.ipynb #19a4ec7e
+# %% ../../nbs/api/escalation/pipeline.ipynb #ceeaaf5b
 class Pipeline:
     "Answers questions from a corpus, and escalates to graph retrieval when its router says so."
 
@@ -123,6 +130,7 @@ class Pipeline:
         corpus: str | Path | Iterable[Passage | str],  # a file or folder, or the passages
         *,
         router: Router = lexical_router,  # decides from a table of features which rows to escalate
+        rate: float = 1.0,  # the budget: the largest share of questions that the router may escalate
         escalation: str = "direct",  # or "cascade"
         suppress_comparisons: bool = False,  # never escalate a question that compares
         all_or_nothing: bool = False,  # answer with no passages if they miss a name in the question
@@ -130,6 +138,8 @@ class Pipeline:
         encoder: str = DEFAULT_ENCODER,  # a sentence-transformers model
     ) -> None:
         require_choice("escalation", escalation, ("direct", "cascade"))
+        require_rate(rate)
+        self.rate, self._asked, self._spent = rate, 0, 0
         passages = read_corpus(corpus) if isinstance(corpus, str | Path) else Corpus(corpus)
         self.router, self.escalation, self._signals = router, escalation, signals
         self._routes = _Routes(_as_chat(model), GraphRetriever(DenseRetriever(passages, encoder)))
@@ -139,8 +149,14 @@ class Pipeline:
         "Answer by the route that the router chooses. A vanilla answer that failed is escalated."
         wanted = [name for name in getattr(self.router, "features", ()) if name in self._signals]
         [given], rows = self._routes.vanilla([question], {name: self._signals[name] for name in wanted})
-        [route] = ["escalated"] if given.problem else choose_routes(rows, self.router(rows), **self._options)
+        self._asked += 1
+        affordable = self._spent < self.rate * self._asked
+        if given.problem:
+            route = "escalated"
+        else:
+            [route] = choose_routes(rows, np.logical_and(self.router(rows), affordable), **self._options)
         if route == "escalated":
+            self._spent += 1
             [given], route = self._routes.escalated([given], self.escalation), self.escalation
         elif route == "closed":
             [given] = answer(self._routes.chat, [Query(question)])
@@ -148,13 +164,15 @@ class Pipeline:
             raise ModelError(f"the model gave no answer: {given.problem}")
         return Routed(given.text, given.sentence, str(route), given.query.passages, given.query.paths)
 
-    def fit(self, examples: Sequence[Example], *, seed: int = 0) -> LearnedRouter:
+    def fit(self, examples: Sequence[Example], *, rate: float | None = None, seed: int = 0) -> LearnedRouter:
         "Answer each question both ways, train a router on which was better, and use it from now on."
+        require_rate(rate := self.rate if rate is None else rate)
         if not examples or not all(example.golds for example in examples):
             raise InputError("training a router needs examples, each with a gold answer")
         batches = (examples[start : start + 12] for start in range(0, len(examples), 12))
         parts = [self._routes.training_rows(batch, self._signals, self.escalation) for batch in batches]
         rows = pd.concat(parts, ignore_index=True)
         features = [name for name in dict.fromkeys([*FEATURES, *self._signals]) if name in rows]
-        self.router = router = LearnedRouter.fit(rows, features, seed=seed)
+        self.router = router = LearnedRouter.fit(rows, features, rate=rate, seed=seed)
+        self.rate = rate
         return router

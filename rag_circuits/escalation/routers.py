@@ -4,10 +4,10 @@
 
 # %% auto #0
 __all__ = ['GROUPS', 'FEATURES', 'Router', 'Trees', 'question_features', 'routing_features', 'lexical_router', 'question_router',
-           'fit_trees', 'predict_trees', 'group_folds', 'LearnedRouter', 'macro_weights', 'macro_mean', 'gap_closed',
-           'routing_scores', 'out_of_fold']
+           'fit_trees', 'predict_trees', 'group_folds', 'require_rate', 'LearnedRouter', 'macro_weights', 'macro_mean',
+           'gap_closed', 'routing_scores', 'out_of_fold']
 
-# %% ../../nbs/api/escalation/routers.ipynb #98678de0
+# %% ../../nbs/api/escalation/routers.ipynb #20e9fe75
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 from scipy.special import expit, logit
-from sklearn.ensemble import GradientBoostingClassifier
+from sklearn.ensemble import GradientBoostingClassifier, GradientBoostingRegressor
 from sklearn.model_selection import GroupKFold
 
 from ..confabulation.confidence import THRESHOLD, coverage, lexical_confidence
@@ -102,16 +102,17 @@ def question_router(rows: pd.DataFrame) -> np.ndarray:
     "Escalate a question that chains relations or compares, going by its wording alone."
     return np.asarray((rows["relations"] > 0) | (rows["comparison"] > 0))
 
-# %% ../../nbs/api/escalation/routers.ipynb #8e901864
+# %% ../../nbs/api/escalation/routers.ipynb #76f0de25
 _TREES, _DEPTH, _RATE = 100, 3, 0.05
 Trees = Mapping[str, np.ndarray]
 
 
 def fit_trees(x: np.ndarray, labels: np.ndarray, seed: int = 0) -> Trees:
-    "Fit a gradient-boosted classifier, and return the nodes of all its trees as flat arrays."
+    "Fit boosted trees to true-or-false labels or to numbers, and return all their nodes as flat arrays."
+    kind = GradientBoostingClassifier if labels.dtype == bool else GradientBoostingRegressor
     medians = np.array([np.median(c[np.isfinite(c)]) if np.isfinite(c).any() else 0.0 for c in x.T])
     options = {"max_depth": _DEPTH, "learning_rate": _RATE, "min_samples_leaf": 5, "max_features": "sqrt"}
-    model = GradientBoostingClassifier(n_estimators=_TREES, random_state=seed, **options)
+    model = kind(n_estimators=_TREES, random_state=seed, **options)
     trees = [fitted.tree_ for [fitted] in model.fit(np.where(np.isfinite(x), x, medians), labels).estimators_]
     roots = np.cumsum([0, *(tree.node_count for tree in trees[:-1])])
     children = [
@@ -120,7 +121,7 @@ def fit_trees(x: np.ndarray, labels: np.ndarray, seed: int = 0) -> Trees:
     ]
     return {
         "medians": medians,
-        "prior": logit([labels.mean()]),
+        "prior": logit([labels.mean()]) if labels.dtype == bool else labels.mean(keepdims=True),
         "roots": roots,
         "children": np.concatenate(children, axis=1),  # a leaf is its own child
         "feature": np.concatenate([np.maximum(tree.feature, 0) for tree in trees]),
@@ -130,7 +131,7 @@ def fit_trees(x: np.ndarray, labels: np.ndarray, seed: int = 0) -> Trees:
 
 
 def predict_trees(trees: Trees, x: np.ndarray) -> np.ndarray:
-    "Each row's probability of the positive class, under trees from `fit_trees`."
+    "Each row's probability of the positive class, or the logistic function of its predicted number."
     x = np.where(np.isfinite(x), x, trees["medians"]).astype(np.float32)
     node = np.tile(trees["roots"], (len(x), 1))
     for _ in range(_DEPTH):
@@ -138,7 +139,7 @@ def predict_trees(trees: Trees, x: np.ndarray) -> np.ndarray:
         node = trees["children"][above.astype(int), node]
     return np.asarray(expit(trees["prior"] + trees["value"][node].sum(axis=1)))
 
-# %% ../../nbs/api/escalation/routers.ipynb #24cf9b7f
+# %% ../../nbs/api/escalation/routers.ipynb #a12246b4
 def group_folds(groups: pd.Series, folds: int, seed: int) -> list[np.ndarray]:
     "A mask of the rows held out in each fold. A group is never split."
     names = pd.factorize(groups)[0]
@@ -154,22 +155,38 @@ def _matrix(rows: pd.DataFrame, features: Sequence[str]) -> np.ndarray:
     return np.column_stack([np.stack(rows[name].to_numpy()) for name in features]).astype(float)
 
 
-def _threshold(x: np.ndarray, gain: np.ndarray, groups: pd.Series, seed: int) -> float:
+def _target(gain: np.ndarray, rate: float) -> np.ndarray:
+    return gain > 0 if rate == 1 else gain
+
+
+def _threshold(x: np.ndarray, gain: np.ndarray, groups: pd.Series, rate: float, seed: int) -> float:
     scores = np.empty(len(x))
     for held in group_folds(groups, 3, seed):
         labels = gain[~held] > 0
         mixed = 0 < labels.mean() < 1
-        scores[held] = predict_trees(fit_trees(x[~held], labels, seed), x[held]) if mixed else labels.mean()
+        scores[held] = (
+            predict_trees(fit_trees(x[~held], _target(gain[~held], rate), seed), x[held])
+            if mixed
+            else labels.mean()
+        )
+    if rate < 1:  # a score of one half is a predicted gain of nothing
+        return max(0.5, float(np.quantile(scores, 1 - rate, method="higher")))
     candidates = np.linspace(1, 0, 51)
     return float(candidates[np.argmax([gain[scores > cut].sum() for cut in candidates])])
 
-# %% ../../nbs/api/escalation/routers.ipynb #4008a9c8
+
+def require_rate(rate: float) -> None:
+    "Refuse a budget that is not a share of the questions."
+    if not 0 < rate <= 1:
+        raise InputError(f"rate is the share of questions to escalate, above 0 and at most 1, not {rate!r}")
+
+# %% ../../nbs/api/escalation/routers.ipynb #0d6da437
 _FEWEST = 5
 
 
 @dataclass(frozen=True, eq=False)
 class LearnedRouter:
-    "Escalates where its probability that escalation helps is above its threshold."
+    "Escalates where its score is above its threshold."
 
     features: tuple[str, ...]
     threshold: float
@@ -181,10 +198,15 @@ class LearnedRouter:
         rows: pd.DataFrame,  # with the features, `group`, and `gain`: what escalation did to F1
         features: Sequence[str] = FEATURES,
         *,
-        threshold: float | None = None,  # by default, the one that gains most on inner folds
+        rate: float = 1.0,  # the budget: the largest share of questions to escalate
+        threshold: float
+        | None = None,  # by default, the one that gains most on inner folds, within the budget
         seed: int = 0,
     ) -> Self:
         "Train a router. Rows whose `gain` is missing are left out."
+        require_rate(rate)
+        if threshold is not None and rate < 1:
+            raise InputError("a rate chooses the threshold, so give one or the other")
         rows = rows[rows["gain"].notna()]
         gain = rows["gain"].to_numpy(float)
         if min(helped := int((gain > 0).sum()), len(gain) - helped) < _FEWEST:
@@ -194,11 +216,11 @@ class LearnedRouter:
             )
         x = _matrix(rows, features)
         if threshold is None:
-            threshold = _threshold(x, gain, rows["group"], seed)
-        return cls(tuple(features), threshold, fit_trees(x, gain > 0, seed))
+            threshold = _threshold(x, gain, rows["group"], rate, seed)
+        return cls(tuple(features), threshold, fit_trees(x, _target(gain, rate), seed))
 
     def score(self, rows: pd.DataFrame) -> np.ndarray:
-        "Each row's probability that escalation helps."
+        "Each row's probability that escalation helps; under a budget, a score that rises with its gain."
         return predict_trees(self.trees, _matrix(rows, self.features))
 
     def __call__(self, rows: pd.DataFrame) -> np.ndarray:

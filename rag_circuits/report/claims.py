@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['Claim', 'claims_table', 'show_claims']
 
-# %% ../../nbs/api/report/claims.ipynb #6ec19149
+# %% ../../nbs/api/report/claims.ipynb #17dd6bd3
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import pandas as pd
 
@@ -15,7 +16,7 @@ from .notebook import say, show_table
 from ..stats.bootstrap import Estimate
 from ..stats.contrast import AUROC_EFFECT, holm, verdict
 
-# %% ../../nbs/api/report/claims.ipynb #9f184da1
+# %% ../../nbs/api/report/claims.ipynb #26cdf58f
 @dataclass(frozen=True, kw_only=True)
 class Claim:
     "A paper's claim, and the estimate that tests it."
@@ -31,21 +32,22 @@ class Claim:
     effect: float | None = AUROC_EFFECT  # the smallest distance from `null` that would matter
     smaller_class: int  # the number of correct or of wrong answers, whichever is smaller
     setting: str = ""  # our model, graph and judge
+    control: tuple[str, Estimate] | None = None  # a rival that it must beat to hold, and our lead over that
     reconstructed: bool = False  # whether we had to supply the method, or the measure
 
-# %% ../../nbs/api/report/claims.ipynb #1f0dada4
+# %% ../../nbs/api/report/claims.ipynb #8b093a19
+def _verdict(claim: Claim, estimate: Estimate, corrected_p: float) -> str:
+    rule: dict[str, Any] = {
+        name: getattr(claim, name) for name in ("null", "direction", "effect", "smaller_class")
+    }
+    found = verdict(estimate, corrected_p=corrected_p, **rule)
+    if found == "holds" and claim.control and not claim.control[1].low > 0:
+        return f"no better than its control: our lead over {claim.control[0]} is {claim.control[1]}"
+    return found
+
+
 def _verdicts(claims: Sequence[Claim], estimates: Sequence[Estimate]) -> list[str]:
-    return [
-        verdict(
-            e,
-            null=c.null,
-            direction=c.direction,
-            effect=c.effect,
-            corrected_p=p,
-            smaller_class=c.smaller_class,
-        )
-        for c, e, p in zip(claims, estimates, holm([e.p for e in estimates]), strict=True)
-    ]
+    return list(map(_verdict, claims, estimates, holm([e.p for e in estimates])))
 
 
 def claims_table(claims: Sequence[Claim]) -> pd.DataFrame:

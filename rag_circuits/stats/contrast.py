@@ -6,7 +6,7 @@
 __all__ = ['AUROC_EFFECT', 'auroc', 'auroc_difference', 'Contrast', 'contrast', 'curve_point', 'combination', 'ratio',
            'unpaired_difference', 'verdict', 'holm']
 
-# %% ../../nbs/api/stats/contrast.ipynb #912950ab
+# %% ../../nbs/api/stats/contrast.ipynb #bf68cf7c
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -16,7 +16,7 @@ from math import sqrt
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
-from scipy.special import stdtr, stdtrit
+from scipy.special import ndtr, ndtri, stdtr, stdtrit
 
 from ..core.errors import InputError
 from rag_circuits.stats.bootstrap import (
@@ -36,32 +36,49 @@ from rag_circuits.stats.bootstrap import (
     wilson_interval,
 )
 
-# %% ../../nbs/api/stats/contrast.ipynb #b9c72948
+# %% ../../nbs/api/stats/contrast.ipynb #18ff0cb6
+def _normal_scores(column: Floats) -> Floats:
+    return np.asarray(ndtri(percentiles(column)(np.ones((1, len(column))))[0]))
+
+
 def _basis(covariates: Floats) -> Floats:
-    "Orthonormal columns (rows, terms) that span the cubics in the covariates' percentiles."
-    ones = np.ones((1, covariates.shape[1]))
-    factors = [ones[0], *(percentiles(column)(ones)[0] - 0.5 for column in covariates)]
+    "Orthonormal columns (rows, terms) that span the cubics in the covariates' normal scores."
+    factors = [np.ones(covariates.shape[1]), *map(_normal_scores, covariates)]
     terms = [a * b * c for a, b, c in combinations_with_replacement(factors, 3)]
     vectors, sizes, _ = np.linalg.svd(np.column_stack(terms), full_matrices=False)
     return np.asarray(vectors[:, sizes > 1e-9 * sizes[0]])
 
 
-def _rank_gap(values: Floats, labels: Floats, basis: Floats) -> Weighted:
-    "One half plus the label's coefficient, by weighted least squares."
-    ranking, design = percentiles(values), np.column_stack([labels, basis])
+def _rank_gap(values: Floats, labels: Floats) -> Weighted:
+    "The AUROC, as one half plus the gap between the classes' mean percentiles."
+    ranking = percentiles(values)
+
+    def weighted(weights: Floats) -> Floats:
+        ranks = weights * ranking(weights)
+        with np.errstate(invalid="ignore"):  # a draw may lack a class
+            first, second = (ranks @ own / (weights @ own) for own in (labels, 1 - labels))
+        return np.asarray(0.5 + first - second)
+
+    return weighted
+
+
+def _adjusted_area(values: Floats, labels: Floats, basis: Floats) -> Weighted:
+    "The AUROC between rows with the same covariates, by weighted least squares on normal scores."
+    scores, design = _normal_scores(values), np.column_stack([labels, basis])
     terms = design.shape[1]
     products = (design[:, :, None] * design[:, None, :]).reshape(len(design), -1)
     ridge = 1e-12 * np.eye(terms)  # a draw may lack the rows that tell two terms apart
 
     def weighted(weights: Floats) -> Floats:
-        gram = (weights @ products).reshape(-1, terms, terms) + ridge
-        fitted = np.linalg.solve(gram, ((weights * ranking(weights)) @ design)[..., None])
+        gram, moments = (weights @ products).reshape(-1, terms, terms) + ridge, (weights * scores) @ design
+        fitted = np.linalg.solve(gram, moments[..., None])[..., 0]
+        left = (weights @ scores**2 - (fitted * moments).sum(1)) / (weights.sum(1) - terms).clip(min=1)
         both_classes = (weights @ labels > 0) & (weights @ (1 - labels) > 0)
-        return np.where(both_classes, 0.5 + fitted[:, 0, 0], np.nan)
+        return np.where(both_classes, ndtr(fitted[:, 0] / np.sqrt(2 * left.clip(min=1e-12))), np.nan)
 
     return weighted
 
-# %% ../../nbs/api/stats/contrast.ipynb #e2e67466
+# %% ../../nbs/api/stats/contrast.ipynb #d69e6c5d
 def _why_not_estimable(sample: Sample) -> str | None:
     values, labels, covariates = sample.columns[0], sample.columns[1], sample.columns[2:]
     if shortage := sample.too_few():
@@ -75,12 +92,12 @@ def _why_not_estimable(sample: Sample) -> str | None:
     basis = _basis(covariates)
     if shortage := sample.too_few(3 * (basis.shape[1] + 1)):
         return f"{shortage} to adjust"
-    for what, column in [("label", labels), ("value", percentiles(values)(np.ones((1, len(values))))[0])]:
+    for what, column in [("label", labels), ("value", _normal_scores(values))]:
         if np.allclose(basis @ (basis.T @ column), column, rtol=0, atol=1e-9):
             return f"the covariates determine the {what}"
     return None
 
-# %% ../../nbs/api/stats/contrast.ipynb #7a32135c
+# %% ../../nbs/api/stats/contrast.ipynb #86bf345a
 def auroc(
     values: ArrayLike,
     labels: ArrayLike,  # true for the positive class; above 0.5 means that its values are higher
@@ -102,7 +119,9 @@ def _auroc(sample: Sample, seed: int) -> Estimate:
     require_binary("each label", classes)
     if reason := _why_not_estimable(sample):
         return sample.not_estimable(reason)
-    resampled = resample(sample, _rank_gap(numbers, classes, _basis(sample.columns[2:])), seed)
+    basis = _basis(sample.columns[2:])
+    statistic = _adjusted_area(numbers, classes, basis) if basis.shape[1] > 1 else _rank_gap(numbers, classes)
+    resampled = resample(sample, statistic, seed)
     if isinstance(resampled, Estimate):
         return resampled
     area, variance = min(max(resampled[0], 0.0), 1.0), resampled[1].var()
@@ -111,14 +130,14 @@ def _auroc(sample: Sample, seed: int) -> Estimate:
     p = 2 * stdtr(fewest - 1, -abs(area - 0.5) * 2 * sqrt(trials))
     return sample.estimate(area, *wilson_interval(area, trials, stdtrit(fewest - 1, 0.975)), p)
 
-# %% ../../nbs/api/stats/contrast.ipynb #164d0319
+# %% ../../nbs/api/stats/contrast.ipynb #146a4246
 def auroc_difference(
     first: ArrayLike, second: ArrayLike, labels: ArrayLike, *, groups: ArrayLike | None = None, seed: int = 0
 ) -> Estimate:
     "How far one score's AUROC is above another's on the same rows, tested against 0."
     sample = complete_rows([first, labels, second], groups)
     require_binary("each label", classes := sample.columns[1])
-    gaps = [_rank_gap(sample.columns[i], classes, np.ones((len(classes), 1))) for i in (0, 2)]
+    gaps = [_rank_gap(sample.columns[i], classes) for i in (0, 2)]
     return percentile_estimate(sample, lambda weights: gaps[0](weights) - gaps[1](weights), 0, seed)
 
 # %% ../../nbs/api/stats/contrast.ipynb #63118de6

@@ -61,7 +61,7 @@ def _routing(rows: pd.DataFrame) -> Iterator[Claim]:
     yield _contrast("routing", plain, "q_q_high", "Q→Q in the high layers", 1)
     yield _contrast("routing", plain, "q_int_high", "Q→INT in the high layers", 1)
 
-# %% ../../nbs/api/study/first_paper.ipynb #ef031324
+# %% ../../nbs/api/study/first_paper.ipynb #15a76e58
 def _detection(rows: pd.DataFrame) -> Iterator[Claim]:
     tested = rows[(rows["protocol"] == "halves") & (rows["detector"] == "self-judge") & rows["score"].notna()]
     yield Claim(
@@ -101,7 +101,14 @@ def _control(rows: pd.DataFrame) -> Iterator[Claim]:
     moved = replace(gain, paper="not measured", measure="mean change", effect=None, reconstructed=True)
     moved = replace(moved, smaller_class=int(routed.sum()), setting=_setting(rows))
     yield replace(moved, claim="it raises the QCEG score", raw=changes["qceg"])
-    yield replace(moved, claim="it raises Q→INT in the high layers", raw=changes["q_int_high"])
+    # The control multiplies this very route, so it must rise by more than the one that should fall.
+    internal, external = (
+        (after[name].to_numpy() - before[name].to_numpy())[routed] for name in ("q_int_high", "q_ext")
+    )
+    control = "the rise in Q→EXT", paired_difference(internal, external, groups=after["group"][routed])
+    yield replace(
+        moved, claim="it raises Q→INT in the high layers", raw=changes["q_int_high"], control=control
+    )
 
 # %% ../../nbs/api/study/first_paper.ipynb #30c776b3
 _TESTS: list[tuple[str, Callable[[pd.DataFrame], Iterator[Claim]]]] = [

@@ -171,7 +171,7 @@ def joint_rows(model: Model, asker: Asker, cases: Sequence[Case]) -> pd.DataFram
     rows = asker.rows([case.example for case in cases], answers).join(numbers.astype(float))
     return rows.assign(arm=[case.arm for case in cases], k=[case.k for case in cases])
 
-# %% ../../nbs/api/study/injection.ipynb #48a57979
+# %% ../../nbs/api/study/injection.ipynb #31ce9e2e
 def _claim(claim: str, raw: Estimate, measure: str, direction: int, **more: Any) -> Claim:
     fields = {"null": 0, "effect": None, "smaller_class": raw.n, "paper": "neither", "reconstructed": True}
     return Claim(topic="joint", claim=claim, raw=raw, measure=measure, direction=direction, **fields | more)  # type: ignore[arg-type]
@@ -180,7 +180,8 @@ def _claim(claim: str, raw: Estimate, measure: str, direction: int, **more: Any)
 def _sweep_claims(rows: pd.DataFrame) -> Iterator[Claim]:
     contrast, last = partial(arm_contrast, rows), int(rows["hops"].max()) - 1
     left = contrast({("gold", last): 1, ("gold", 0): -1}, "passage_share")
-    yield _claim("credit leaves the passages", left, "change in share", -1)
+    control = "an irrelevant fact", contrast({("irrelevant", 1): 1, ("gold", 1): -1}, "passage_share")
+    yield _claim("credit leaves the passages", left, "change in share", -1, control=control)
     relevant = contrast({("gold", 1): 1, ("irrelevant", 1): -1}, "fact_share")
     yield _claim("a true fact gets more than an irrelevant one", relevant, "difference in share", 1)
     one = rows[(rows["arm"] == "gold") & (rows["k"] == 1)]

@@ -132,7 +132,7 @@ def _trained(own: _Settings) -> int:
 def _question_count(own: _Settings) -> int:
     return int(own["questions"] * len(own["datasets"]))
 
-# %% ../../nbs/api/study/preflight.ipynb #411200fe
+# %% ../../nbs/api/study/preflight.ipynb #d7e9637d
 def _control(s: _Settings) -> float:
     routing = _traced(s, 5) if s["graph"] == "direct" else 150
     answers = s["questions"] * (_read(s, 5) + 2 * _REASONING) + 4 * s["ablated"] * _REASONING
@@ -159,6 +159,7 @@ PASSES: dict[str, Callable[[_Settings], float]] = {
     ),
     "control": _control,
     "detection": lambda s: 0,
+    "replay": lambda s: 0,
     "cases": lambda s: s["questions"] * (150 + 2 * _REASONING),
     "retrieval": lambda s: s["iterated"] * len(s["datasets"]) * (_read(s, 5) + 300),
     "injection": lambda s: (s["questions"] + s["iterated"]) * (2 * _read(s, 5) + 1800),

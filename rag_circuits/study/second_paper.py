@@ -5,12 +5,13 @@
 # %% auto #0
 __all__ = ['musique', 'models_table', 'chain_sets', 'before_the_answer', 'second_paper_claims']
 
-# %% ../../nbs/api/study/second_paper.ipynb #778066e9
+# %% ../../nbs/api/study/second_paper.ipynb #04f2978e
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from ..confabulation.injection import LAW, RULES, find_peaks
@@ -20,7 +21,6 @@ from ..report.confabulation import CONTRASTS, SPIKE, arm_contrast, lead, scores_
 from ..stats.bootstrap import Estimate, spearman
 from ..stats.calibration import correction_gain
 from ..stats.contrast import auroc, combination, unpaired_difference
-from .escalation import decided
 from .results import by_question, has_results, load_answers, load_results
 
 # %% ../../nbs/api/study/second_paper.ipynb #7a694c2b
@@ -101,7 +101,7 @@ def _capability(results: str) -> Iterator[Claim]:
         "PHC", rows, "PHC rises with capability", "0.900", rho, measure="Spearman", effect=0.9, **size
     )
 
-# %% ../../nbs/api/study/second_paper.ipynb #8ef2524f
+# %% ../../nbs/api/study/second_paper.ipynb #f8db7c39
 def _injection(results: str) -> Iterator[Claim]:
     rows = load_answers(results, "injection_3hop")
     claim, (spike, net, _, humble) = partial(_claim, "injection", rows), CONTRASTS.values()
@@ -116,7 +116,11 @@ def _injection(results: str) -> Iterator[Claim]:
     yield paired("one fact raises the confident-wrong rate", "no size", rate, measure="change in rate")
     after = corrected(one, "lexical")
     gain = correction_gain(one["lexical"], after, one["correct"], one["group"])
-    yield paired("the PHC correction lowers calibration error", "no size", gain, measure="fall in ECE")
+    constant = np.full(len(one), one["correct"].mean())
+    control = "a constant", correction_gain(constant, after, one["correct"], one["group"])
+    yield paired(
+        "the PHC correction lowers calibration error", "no size", gain, measure="fall in ECE", control=control
+    )
 
 
 def _iterations(results: str) -> Iterator[Claim]:
@@ -148,30 +152,33 @@ def _law(results: str) -> Iterator[Claim]:
         "law", rows, claim, "4 of 4 predictions", rise, measure="change in rate", smaller_class=rise.n
     )
 
-# %% ../../nbs/api/study/second_paper.ipynb #cf5992da
+# %% ../../nbs/api/study/second_paper.ipynb #e778f87c
 def _routing(results: str) -> Iterator[Claim]:
-    questions, decisions = (
-        by_question(load_answers(results, "escalation_*")),
-        load_results(results, "routers"),
-    )
-    rows, rival = decided(questions, decisions), decided(questions, decisions, "question features")
-    scores, claim = scores_of(rows), partial(_claim, "router", questions, measure="gain in F1")
-    paper = "0.811; 0.452 out of fold"
+    rows = load_results(results, "replay").query("test")
+    rows = rows.assign(escalate=rows["LearnedRouter"], oracle=rows["gain"] > 0)
+    scores, claim = scores_of(rows), partial(_claim, "router", rows, measure="gain in F1")
+    gap: dict[str, Any] = {"measure": "gap closed", "control": ("random routing", scores["over random"])}
     yield claim(
-        "the router closes the oracle gap", paper, scores["gap closed"], measure="gap closed", effect=0.811
+        "the router closes the oracle gap",
+        "0.811; 0.452 out of fold",
+        scores["gap closed"],
+        effect=0.811,
+        **gap,
     )
     yield claim("it beats random routing at its rate", "not measured", scores["over random"])
-    yield claim("it beats always escalating", "not measured", lead(rows, 1))
-    yield claim("it beats question features alone", "+0.024", lead(rows, rival["escalate"]), effect=0.024)
+    yield claim("under its budget, it beats always escalating", "not measured", lead(rows, 1))
+    yield claim(
+        "it beats question features alone", "+0.024", lead(rows, rows["question features"]), effect=0.024
+    )
 
-# %% ../../nbs/api/study/second_paper.ipynb #bf6f841c
+# %% ../../nbs/api/study/second_paper.ipynb #bd72e1a3
 _TESTS: list[tuple[tuple[str, ...], Callable[[str], Iterator[Claim]]]] = [
     (("injection_*",), _phc),
     (("injection_3hop",), _capability),
     (("injection_3hop", "iterations_3hop"), _iterations),
     (("injection_3hop",), _injection),
     (("chains",), _law),
-    (("escalation_*", "routers"), _routing),
+    (("replay",), _routing),
 ]
 
 
