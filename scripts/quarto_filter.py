@@ -5,7 +5,6 @@ their code, so this one shows the source, and runs nothing.
 """
 
 import ast
-import html
 import json
 import re
 import sys
@@ -59,7 +58,7 @@ def definition(source: str, names: list[str]) -> dict:
 
 
 def static(output: dict) -> dict:
-    "HTML and figures as raw blocks. Quarto would load jQuery from another site, and write no alt text."
+    "HTML and figures as Markdown. Quarto would load jQuery from another site, and write no alt text."
     data = output.get("data", {})
     if "text/html" in data:
         raw = "".join(data["text/html"])
@@ -67,8 +66,8 @@ def static(output: dict) -> dict:
         text, size = "".join(data.get("text/plain", "")), output.get("metadata", {}).get("image/png", {})
         alt = text if text and not text.startswith("<") else "The chart that the code above draws."
         source = "data:image/png;base64," + "".join(data["image/png"]).replace("\n", "")
-        width = f' width="{size["width"]}"' if "width" in size else ""
-        raw = f'<img class="img-fluid" alt="{html.escape(alt)}"{width} src="{source}">'
+        alt, width = re.sub(r'["\\]', "", alt), f" width={size['width']}" if "width" in size else ""
+        return {**output, "data": {"text/markdown": [f'![]({source}){{fig-alt="{alt}"{width}}}']}}
     else:
         return output
     return {**output, "data": {"text/markdown": [fenced("{=html}", raw)]}}
@@ -103,6 +102,8 @@ def page(notebook: dict, *, fold_code: bool) -> dict:
     if names and module:
         links = ", ".join(f"[`{name}`](#api-{name})" for name in names)
         cells.insert(0, text_cell(f"::: {{.module}}\nThe source of `rag_circuits.{module}`: {links}\n:::"))
+    if any(cell["source"].startswith("## Abstract") for cell in cells):  # an article has no code, and a PDF
+        front |= {"execute": {"echo": False}, "format": {"html": "default", "typst": {"toc": False}}}
     if front:
         fields = "".join(
             f"{key}: {json.dumps(value, ensure_ascii=False)}\n" for key, value in front.items() if value

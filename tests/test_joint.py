@@ -63,7 +63,7 @@ def test_the_hypotheses_hold_where_planted_and_nowhere_else(effect, holding):
         wrong = (rng.random(n) < 0.3 + 0.4 * effect * ((arm, k) == ("gold", 1))).astype(float)
         rows = pd.DataFrame(rng.normal(size=(n, 4)), columns=["passage_share", "fact_share", "qceg", "words"])
         rows += effect * np.column_stack(
-            [-k * np.ones(n), np.full(n, arm == "gold"), -2 * wrong, np.zeros(n)]
+            [np.full(n, -k * (arm != "irrelevant")), np.full(n, arm == "gold"), -2 * wrong, np.zeros(n)]
         )
         parts.append(
             rows.assign(id=range(n), group=range(n), arm=arm, k=k, hops=3, wrong=wrong, confident_wrong=wrong)

@@ -72,7 +72,7 @@ def sample_of(seen: Observation, clean_weight: float = 1.0) -> Sample:
         reading.example.group or "", seen.features, sizes, labels, 1.0 if labels.any() else clean_weight
     )
 
-# %% ../../nbs/api/study/verdicts.ipynb #8742bc43
+# %% ../../nbs/api/study/verdicts.ipynb #391fe8d3
 ABLATIONS = {"wording alone": GROUPS[:1], "wording and entailment": PORTABLE}
 ABLATIONS |= {f"without {name}": tuple(own for own in GROUPS if own != name) for name in GROUPS[1:]}
 _NEVER = Thresholds(2, 2, 2)  # marks no words, where only the risk is wanted
@@ -101,6 +101,7 @@ def verdict_row(seen: Observation, checker: Checker) -> dict[str, Any]:
         **{"dataset": example.metadata["benchmark"], "id": example.id, "group": example.group},
         **{"wrong": bool(labels), "verdict": check.verdict, "flagged": check.verdict in NOT_SUPPORTED},
         **{"passages": len(example.passages), "words": len(reading.words), "checker": check.risk},
+        "own prompt": example.prompt is not None,
         **{"marked": len(ours), "labelled": len(theirs), "both": len(ours & theirs)},
         "corrected": next((_corrected(check.spans, own) for own in labels if own.get("expected")), None),
         "new words": len(content_words(reading.answer) - content_words(given)),
