@@ -5,13 +5,14 @@
 # %% auto #0
 __all__ = ['Folder', 'Record', 'records_of', 'examples_of', 'load_ragtruth', 'load_edits']
 
-# %% ../../nbs/api/data/labelled.ipynb #b18a2afc
+# %% ../../nbs/api/data/labelled.ipynb #6871a5e8
 import json
 import os
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from random import Random
 from typing import Any
@@ -118,7 +119,7 @@ def _versions(answer: Record) -> Iterator[tuple[str, str, list[dict[str, Any]]]]
         cause = "distractor" if borrowed else "contradiction" if right else "invented"
         yield before + wrong + _MARK.sub(r"\1", text[mark.end() :]), cause, [span]
 
-# %% ../../nbs/api/data/labelled.ipynb #e44f0c5d
+# %% ../../nbs/api/data/labelled.ipynb #c05ecd0d
 _PASSAGES = (1, 2, 3, 3, 4, 4, 5, 5, 8, 20)
 _SYSTEM = "You are a helpful assistant. Answer from the documents, and say so if they don't have the answer."
 _TEMPLATE = OwnPrompt((("system", f"{_SYSTEM}\n\n{{context}}"), ("user", "{question}")), template=True)
@@ -155,4 +156,5 @@ def load_edits(split: str = "train") -> list[Example]:
     wanted = [
         record for record in records if (stable_hash("edits", record["id"]) % 5 == 0) == (split == "test")
     ]
-    return examples_of("the edits", iter(wanted), lambda record: _edits(record, wanted))
+    contrasts = records_of("contrasts", bundled("data/edits")) if split == "train" else ()
+    return examples_of("the edits", chain(wanted, contrasts), lambda record: _edits(record, wanted))

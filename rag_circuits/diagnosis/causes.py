@@ -142,7 +142,7 @@ def _marked(spans: Sequence[Span]) -> _Cause:
     instead = f"“{span.expected}”" if span.expected else "otherwise"
     return "contradiction", f"It says {_quoted(span)}, where {passage} says {instead}.", None
 
-# %% ../../nbs/api/diagnosis/causes.ipynb #fd40c6bb
+# %% ../../nbs/api/diagnosis/causes.ipynb #5500c99b
 def _faulty(case: Case) -> _Cause:
     "The cause for an answer that is wrong, or has wrong words."
     wrong, verdict = case.grade.correct is False, case.check.verdict
@@ -182,9 +182,16 @@ _REFUSED = {
 
 
 def _confirmed(case: Case, span: Span) -> bool:
-    "Whether marked words are the gold answer's own, and a passage has that answer."
-    words = content_words(span.text)
-    return bool(words and case.gold_in) and words <= content_words(case.example.gold or "")
+    "Whether the gold answer has the marked words or entails their claim, and the passages have that answer."
+    words, gold = content_words(span.text), case.example.gold or ""
+    if words and case.gold_in and words <= content_words(gold):
+        return True
+    said = [
+        own.text for own in Reading(case.example, case.answer).claims if own.start <= span.start < own.end
+    ]
+    if not (case.entails and case.found and said):
+        return False
+    return bool(case.entails([(gold, said[0])])[0, ENTAILED] > 0.8)
 
 
 def _cause(case: Case) -> _Cause:
