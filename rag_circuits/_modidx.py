@@ -213,6 +213,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                              'rag_circuits/checking/reading.py'),
                                                'rag_circuits.checking.reading._positions': ( 'api/checking/reading.html#_positions',
                                                                                              'rag_circuits/checking/reading.py'),
+                                               'rag_circuits.checking.reading._subject': ( 'api/checking/reading.html#_subject',
+                                                                                           'rag_circuits/checking/reading.py'),
                                                'rag_circuits.checking.reading.passages_read': ( 'api/checking/reading.html#passages_read',
                                                                                                 'rag_circuits/checking/reading.py'),
                                                'rag_circuits.checking.reading.token_ends': ( 'api/checking/reading.html#token_ends',

@@ -190,3 +190,21 @@ def test_grades_follow_meaning(question, answer, gold, correct):
 def test_a_part_of_a_list_is_partial():
     found = grade("Red and green.", ["red, green and blue"], "Which colours are there?", entailer_on())
     assert (found.correct, found.partial) == (False, True)
+
+
+@pytest.mark.parametrize(
+    ("answer", "hypothesis"),
+    [
+        ("The **ferry** is new. It holds 90 cars.", "The ferry holds 90 cars."),
+        ("The blue ferry is new. It is red. It sails daily.", "The blue ferry sails daily."),
+        ("Cabins are small. They sleep two.", "Cabins sleep two."),
+        ("Cabins are small. It sails daily.", "It sails daily."),
+        ("There is a cafe. It opens at six.", "It opens at six."),
+        ("The ferry is busy. It is wise to book.", "It is wise to book."),
+    ],
+)
+def test_a_clear_pronoun_is_named_for_the_entailment_model(answer, hypothesis):
+    grounds = Reading(Example("1", "What of the ferry?", (Passage("The ferry sails."),)), answer).grounds[-1]
+    text, places = grounds.hypothesis
+    assert text == hypothesis
+    assert [text[start:end] for start, end in places[1:]] == [word.text for word in grounds.claim.words[1:]]

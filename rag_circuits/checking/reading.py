@@ -39,7 +39,7 @@ def passages_read(example: Example) -> list[Passage]:
         return list(sent)
     return [*map(_as_sent, example.passages, sent), Passage(unmatched_text(example))]
 
-# %% ../../nbs/api/checking/reading.ipynb #f1e8ddb5
+# %% ../../nbs/api/checking/reading.ipynb #68a19836
 @dataclass(frozen=True, eq=False)
 class Grounds:
     "A claim, and the facts to check it against."
@@ -50,6 +50,7 @@ class Grounds:
     chosen: list[int]  # those in its premise, best first
     facts: list[Fact]  # the same ones
     premise: str
+    subject: str = ""  # what its opening pronoun stands for, if that is clear
 
     @property
     def best(self) -> tuple[Word, ...]:
@@ -63,16 +64,36 @@ class Grounds:
 
     @cached_property
     def hypothesis(self) -> tuple[str, list[tuple[int, int]]]:
-        "The claim with each value spelled as its facts spell it, and the places of its words in that."
-        return respelled(self.claim.text, self.claim.words, self.offered)
+        "The claim with its subject named and each value spelled as in its facts, and its words' places."
+        text, places = respelled(self.claim.text, self.claim.words, self.offered)
+        if not self.subject:
+            return text, places
+        shift = len(self.subject) - (cut := text.index(" "))
+        return self.subject + text[cut:], [
+            (start + shift * (start >= cut), end + shift) for start, end in places
+        ]
 
     @cached_property
     def alignment(self) -> Alignment:
         return align(self.claim.words, self.best)
 
-# %% ../../nbs/api/checking/reading.ipynb #8df004e6
+# %% ../../nbs/api/checking/reading.ipynb #1c5fce66
 _ROOM = 256  # the words that an answer's premises share, so that a long answer stays cheap to check
 _REFERS_BACK = re.compile(r"(?:It|Its|They|Their|He|His|She|Her)\b")  # to the claim before
+_SUBJECT = re.compile(r"((?:[^\s,:;]+ ){1,6}?)(?:(?P<It>is|was|has|does)|(?P<They>are|were|have|do))\b")
+_NO_NAME = re.compile(r"(?i)(?:it|they|there|here|this|that|these|those|what|if|when|you|we|i)\b")
+_EMPTY_IT = re.compile(
+    r"It (?:is|was|can be) (?:\w+ ){1,3}(?:to|that)\b|It (?:takes|depends|seems|appears)\b"
+)
+
+
+def _subject(text: str, before: str) -> str:
+    "What an opening `It` or `They` stands for: the subject of the claim before, if it agrees in number."
+    pronoun, found = text.partition(" ")[0], _SUBJECT.match(before)
+    clear = (
+        found and found.lastgroup == pronoun != text and not (_NO_NAME.match(before) or _EMPTY_IT.match(text))
+    )
+    return found[1].strip() if found and clear else ""
 
 
 @dataclass(frozen=True, eq=False)
@@ -145,7 +166,8 @@ class Reading:
             room = min(max(_ROOM // len(checked), 32), 64)
             chosen = self.facts.choose(words, topic, ranked, room)
             own = [self.facts.all[n] for n in chosen]
-            found.append(Grounds(claim, rows, ranked, chosen, own, self.facts.premise(chosen)))
+            subject = _subject(claim.text, found[-1].hypothesis[0]) if found else ""
+            found.append(Grounds(claim, rows, ranked, chosen, own, self.facts.premise(chosen), subject))
         return found
 
 # %% ../../nbs/api/checking/reading.ipynb #3797d26f
