@@ -16,7 +16,7 @@ import numpy as np
 from ..core.findings import NOT_SUPPORTED
 from ..core.text import counted
 
-# %% ../../nbs/api/diagnosis/changes.ipynb #e29c6bad
+# %% ../../nbs/api/diagnosis/changes.ipynb #83dbded5
 _WORST_FIRST = ("flagged", "declined", "sound")
 
 
@@ -38,8 +38,9 @@ class Result(NamedTuple):
     id: str
     question: str
     outcome: str
+    correct: bool | None = None
 
-# %% ../../nbs/api/diagnosis/changes.ipynb #04e5cedc
+# %% ../../nbs/api/diagnosis/changes.ipynb #bfcf715f
 Pair = tuple[Result, Result]
 
 
@@ -72,6 +73,9 @@ def step(pair: Pair) -> int | None:
     "1 if the outcome got better, -1 if worse, 0 if it is the same, and None if either is unjudged."
     if "unjudged" in (outcomes := [result.outcome for result in pair]):
         return None
+    old, new = (result.correct for result in pair)
+    if outcomes == ["flagged"] * 2 and old is not None and new is not None:
+        return new - old
     return int(np.sign(_WORST_FIRST.index(outcomes[1]) - _WORST_FIRST.index(outcomes[0])))
 
 # %% ../../nbs/api/diagnosis/changes.ipynb #37c9b217

@@ -247,7 +247,7 @@ def require_field(examples: Iterable[Example], field: str) -> None:
     others = f"their other fields are {', '.join(map(repr, seen))}" if seen else "they have no other fields"
     raise InputError(f"can't group by {field!r}: no record has it; {others}")
 
-# %% ../../nbs/api/viewer/overview.ipynb #665648c3
+# %% ../../nbs/api/viewer/overview.ipynb #f3a2dfed
 _DOCUMENTS, _RANKS, _GROUPS = 8, 10, 20  # shown at once
 
 
@@ -265,7 +265,9 @@ class Groups:
             return None
         self.each[name := group_of(why.example.metadata, self.field)].add(why)
         place = self.whole.totals["answers"]
-        self._results[name].append(Result(place, why.example.id, why.example.question, why.outcome))
+        self._results[name].append(
+            Result(place, why.example.id, why.example.question, why.outcome, why.correct)
+        )
         return name
 
     def largest(self) -> list[str]:

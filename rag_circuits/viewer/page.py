@@ -85,8 +85,10 @@ def _searched(item: "Explanation | Failure") -> tuple[str, list[tuple[str, str]]
     texts += [value for p in item.example.passages for _, value in _fields(p.metadata)]
     return " ".join([*texts, "has a note" * bool(item.notes)]), list(_fields(item.example.metadata))
 
-# %% ../../nbs/api/viewer/page.ipynb #8b1f2db5
+# %% ../../nbs/api/viewer/page.ipynb #6226fee1
 _PLAIN, _BLOCK = 100, 25
+# Where scripts are on, a browser keeps this as text, and builds none of its elements.
+_UNPACKED = b'<noscript class="packed" data-first="%d">%b</noscript>\n'
 
 
 def _bytes(text: str) -> bytes:
@@ -121,7 +123,7 @@ class _Summary:
         self.key = self.key or key_html(item)
         return _bytes(card_html(item, anchor=anchor)), searched
 
-# %% ../../nbs/api/viewer/page.ipynb #64c603ec
+# %% ../../nbs/api/viewer/page.ipynb #272308fa
 def write_report(
     path: str | Path,
     items: Iterable["Explanation | Failure"],  # made with one model and method, which the page names once
@@ -136,7 +138,7 @@ def write_report(
         summary = _Summary(rows, group_by)
         for number, block in enumerate(chunked(map(summary.render, items), _BLOCK)):
             html, first = b"\n".join(card for card, _ in block), number * _BLOCK
-            cards.write(_packed(b"packed", first, html) if first >= _PLAIN else html + b"\n")
+            cards.write(_packed(b"packed", first, html) if first >= _PLAIN else _UNPACKED % (first, html))
             cards.write(_packed(b"searched", first, _bytes(script_json([own for _, own in block]))))
         about = {"total": summary.total, "counts": summary.counts, "key": summary.key, "plain": _PLAIN}
         about |= {"overview": overview_html(summary.groups), "whole": summary.groups.whole}

@@ -104,9 +104,12 @@ def _notes(both: Sequence[tuple[Line, Line]], left_out: Mapping[str, list[str]])
     if any((old["verdict"] is None) != (new["verdict"] is None) for old, new in both):
         yield "One run was explained before there were verdicts. Explain its log again for a fair comparison."
 
-# %% ../../nbs/api/workflow/comparison.ipynb #793ebaa9
+# %% ../../nbs/api/workflow/comparison.ipynb #d9bf20ae
 def _results(lines: Sequence[Line]) -> list[Result]:
-    return [Result(n, line["id"], line["question"] or "", line["outcome"]) for n, line in enumerate(lines)]
+    return [
+        Result(n, line["id"], line["question"] or "", line["outcome"], line["correct"])
+        for n, line in enumerate(lines)
+    ]
 
 
 def _side_by_side(old: Line, new: Line) -> dict[str, Any]:

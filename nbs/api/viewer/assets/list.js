@@ -6,8 +6,7 @@ const COLUMNS = {
 const PAGE = 100;
 const $ = (id) => document.getElementById(id);
 const rows = JSON.parse($("rows").textContent).map((row, place) => ({ ...row, place }));
-const plain = [...document.querySelectorAll("#cards > section")];
-const [packed, searched] = ["packed", "searched"].map((kind) => [...document.querySelectorAll(`script.${kind}`)]);
+const [packed, searched] = ["packed", "searched"].map((kind) => [...document.querySelectorAll(`#cards > .${kind}`)]);
 const picks = [...document.querySelectorAll(".pick")];
 const collator = new Intl.Collator(undefined, { numeric: true });
 
@@ -24,12 +23,12 @@ const START = { pick: -1, search: "", verdict: "", field: "", value: "", column:
 const state = { view: START, shown: PAGE, found: rows, chosen: undefined };
 
 function unpack(block) {
+  if (block.localName === "noscript") return block.textContent;
   const bytes = Uint8Array.from(atob(block.textContent), (character) => character.charCodeAt(0));
   return new Response(new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"))).text();
 }
 
 async function cardOf(place) {
-  if (place < plain.length) return plain[place].cloneNode(true);
   const html = await unpack(packed.findLast((element) => Number(element.dataset.first) <= place));
   // Our own markup, in which every text was escaped when the report was written.
   return new DOMParser().parseFromString(html, "text/html").getElementById(`answer-${place + 1}`);
