@@ -14,7 +14,7 @@ from ..stats.contrast import auroc
 from .blame import blame_table, sentence_table
 from .results import load_answers, load_results
 
-# %% ../../nbs/api/study/headlines.ipynb #073ae6c2
+# %% ../../nbs/api/study/headlines.ipynb #aa6fc3d7
 Headline = tuple[str, str]
 
 
@@ -59,7 +59,7 @@ def repair() -> Headline:
     return (
         f"fixes {always['fixed']} of {always['N']} answers and breaks {always['broken']}, "
         f"a gain in accuracy of {always['gain in accuracy']:+.2f}",
-        f"{chosen['gain in accuracy']:+.2f} where the risk chooses",
+        f"{chosen['gain in accuracy']:+.2f} where a linear detector's risk chooses",
     )
 
 # %% ../../nbs/api/study/headlines.ipynb #d652836c
