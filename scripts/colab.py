@@ -25,6 +25,7 @@ def for_colab(tour: dict, repository: str) -> dict:
         if cell["cell_type"] == "code":
             cells.append({**cell, "outputs": [], "execution_count": None})
         else:
+            source = re.sub(r"(?m)^!\[.*\n", "", source)  # the picture is a file of the site
             cells.append({**cell, "source": re.sub(r"\]\(([\w/]+)\.(?:ipynb|qmd)\)", absolute, source)})
     install = {"cell_type": "code", "id": "install", "metadata": {}, "outputs": [], "execution_count": None}
     install["source"] = f"%pip install --quiet git+https://github.com/{repository}"

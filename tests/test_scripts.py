@@ -43,7 +43,7 @@ def test_a_page_shows_exported_source_and_no_directive():
     page = runpy.run_path(str(ROOT / "scripts/quarto_filter.py"))["page"]
     cells = page(json.loads(nbformat.writes(NOTEBOOK)), fold_code=False)["cells"]
     front, module, prose, definition, example = ("".join(cell["source"]) for cell in cells)
-    assert front == '---\ntitle: "Sums: a \\"toy\\""\nsubtitle: "What is one more?"\n---'
+    assert front == '---\ntitle: "Sums: a \\"toy\\""\nsubtitle: "What is one more?"\nsearch: false\n---'
     assert "`rag_circuits.core.toy`: [`more`](#api-more)" in module
     assert prose.strip() == "Some prose."
     assert "python\ndef more(n):\n    return n + 1\n" in definition
@@ -78,7 +78,8 @@ def test_the_colab_tour_installs_the_package_and_links_to_the_site(tmp_path):
     nbformat.validate(tour := nbformat.read(tmp_path / "tour.ipynb", 4))
     assert colab["PLACE"] in nbformat.read(ROOT / "nbs/index.ipynb", 4).cells[0].source
     assert tour.cells[1].source.endswith("git+https://github.com/team/repo")
-    assert "(https://team.github.io/repo/nbs/guides/01_logs.html)" in tour.cells[-1].source
+    assert "(https://team.github.io/repo/nbs/guides/01_logs.html)" in tour.cells[0].source
+    assert "![" not in tour.cells[0].source
     assert "github/team/repo/blob/gh-pages/tour.ipynb" in (tmp_path / "nbs/index.html").read_text()
 
 
