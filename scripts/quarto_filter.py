@@ -102,8 +102,11 @@ def page(notebook: dict, *, fold_code: bool) -> dict:
     if names and module:
         links = ", ".join(f"[`{name}`](#api-{name})" for name in names)
         cells.insert(0, text_cell(f"::: {{.module}}\nThe source of `rag_circuits.{module}`: {links}\n:::"))
-    if any(cell["source"].startswith("## Abstract") for cell in cells):  # an article has no code, and a PDF
-        front |= {"execute": {"echo": False}, "format": {"html": "default", "typst": {"toc": False}}}
+    if any(cell["source"].startswith("## Abstract") for cell in cells):  # an article shows no code
+        cells = [
+            {**cell, "source": "#| echo: false\npass"} if cell["cell_type"] == "code" else cell
+            for cell in cells
+        ]
     if front:
         fields = "".join(
             f"{key}: {json.dumps(value, ensure_ascii=False)}\n" for key, value in front.items() if value

@@ -25,6 +25,7 @@ jobs:
       - uses: quarto-dev/quarto-actions/setup@v2
       - run: python -m pip install nbformat nbclient pyyaml
       - run: quarto render
+      - run: quarto render nbs/paper/00_article.ipynb --to typst
       - run: python scripts/check_links.py _site
       - name: Push to gh-pages
         working-directory: _site
