@@ -77,8 +77,7 @@ class Grounds:
     def alignment(self) -> Alignment:
         return align(self.claim.words, self.best)
 
-# %% ../../nbs/api/checking/reading.ipynb #1c5fce66
-_ROOM = 256  # the words that an answer's premises share, so that a long answer stays cheap to check
+# %% ../../nbs/api/checking/reading.ipynb #442f2675
 _REFERS_BACK = re.compile(r"(?:It|Its|They|Their|He|His|She|Her)\b")  # to the claim before
 _SUBJECT = re.compile(r"((?:[^\s,:;]+ ){1,6}?)(?:(?P<It>is|was|has|does)|(?P<They>are|were|have|do))\b")
 _NO_NAME = re.compile(r"(?i)(?:it|they|there|here|this|that|these|those|what|if|when|you|we|i)\b")
@@ -90,10 +89,12 @@ _EMPTY_IT = re.compile(
 def _subject(text: str, before: str) -> str:
     "What an opening `It` or `They` stands for: the subject of the claim before, if it agrees in number."
     pronoun, found = text.partition(" ")[0], _SUBJECT.match(before)
-    clear = (
-        found and found.lastgroup == pronoun != text and not (_NO_NAME.match(before) or _EMPTY_IT.match(text))
-    )
-    return found[1].strip() if found and clear else ""
+    if not found or found.lastgroup != pronoun or text == pronoun:
+        return ""
+    return "" if _NO_NAME.match(before) or _EMPTY_IT.match(text) else found[1].strip()
+
+# %% ../../nbs/api/checking/reading.ipynb #a56beb03
+_ROOM = 256  # the words that an answer's premises share, so that a long answer stays cheap to check
 
 
 @dataclass(frozen=True, eq=False)

@@ -132,7 +132,7 @@ def _trained(own: _Settings) -> int:
 def _question_count(own: _Settings) -> int:
     return int(own["questions"] * len(own["datasets"]))
 
-# %% ../../nbs/api/study/preflight.ipynb #d7e9637d
+# %% ../../nbs/api/study/preflight.ipynb #cbf0121d
 def _control(s: _Settings) -> float:
     routing = _traced(s, 5) if s["graph"] == "direct" else 150
     answers = s["questions"] * (_read(s, 5) + 2 * _REASONING) + 4 * s["ablated"] * _REASONING
@@ -165,7 +165,7 @@ PASSES: dict[str, Callable[[_Settings], float]] = {
     "injection": lambda s: (s["questions"] + s["iterated"]) * (2 * _read(s, 5) + 1800),
     "chains": lambda s: len(s["lengths"]) * (s["questions"] + s["invented"]) * 900,
     "escalation": lambda s: _question_count(s) * (2 * _read(s, 5) + 600),
-    "risk": lambda s: (s["edits"] or 660) * 200 + s["ragtruth"] * (s["observed"] * 900 + s["entailed"] * 200),
+    "risk": lambda s: (s["edits"] or 750) * 200 + s["ragtruth"] * (s["observed"] * 900 + s["entailed"] * 200),
     "verdicts": lambda s: (
         (s["edits"] or 220) * 200 + s["ragtruth"] * (900 * 900 + s["transferred"] * 3300 + s["cited"] * 1500)
     ),
