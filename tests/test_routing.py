@@ -24,8 +24,9 @@ from rag_circuits.metrics.routing import (
 from rag_circuits.metrics.structure import graph_metrics
 from rag_circuits.models.generation import Response
 from rag_circuits.models.prompts import Style, build_prompt
+from rag_circuits.study.control import Arm, measure_arms
 from rag_circuits.study.results import load_results, save_results
-from rag_circuits.study.survey import Arm, measure_arms, routing_of, survey
+from rag_circuits.study.survey import routing_of, survey
 from rag_circuits.tracing.method import Method
 from rag_circuits.tracing.trace import trace
 

@@ -18,7 +18,7 @@ from ..core.example import Example, Hop, Passage
 from ..core.text import stable_hash
 from ..logs.files import read_records
 
-# %% ../../nbs/api/data/benchmarks.ipynb #7c126194
+# %% ../../nbs/api/data/benchmarks.ipynb #eb3e6368
 _Fields = Mapping[str, Any]
 
 
@@ -36,12 +36,15 @@ def _pairs(table: Any) -> list[Any]:
 
 
 def _titled_passages(fields: _Fields) -> list[Passage]:
-    supporting = {title for title, _ in _pairs(fields.get("supporting_facts"))}
+    facts = [tuple(fact) for fact in _pairs(fields.get("supporting_facts"))]
+    supporting = {title for title, _ in facts}
     passages = []
     for title, sentences in _pairs(fields["context"]):
         parts = [_text(s).strip() for s in ([sentences] if isinstance(sentences, str) else sentences)]
         label = title in supporting if supporting else None
-        passages.append(Passage(" ".join(part for part in parts if part), _text(title), supporting=label))
+        evidence = " ".join(part for n, part in enumerate(parts) if (title, n) in facts).strip()
+        text, marked = " ".join(filter(None, parts)), {"evidence": evidence} if evidence else {}
+        passages.append(Passage(text, _text(title), supporting=label, metadata=marked))
     if not supporting <= {passage.title for passage in passages}:  # as in HotpotQA's full-wiki setting
         return [Passage(p.text, p.title) for p in passages]
     return passages

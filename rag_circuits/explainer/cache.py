@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['answer_key', 'responses', 'closed_book', 'CachedAnswer', 'cached_traces']
 
-# %% ../../nbs/api/explainer/cache.ipynb #39ef889d
+# %% ../../nbs/api/explainer/cache.ipynb #a486cc3e
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
 from functools import cached_property
@@ -20,6 +20,7 @@ from ..core.own_prompts import own_conversation
 from ..core.prompt import Control, Prompt
 from ..core.resources import Arrays
 from ..detection.signals import Signals, response_tape, token_signals
+from ..models.control import CONTROL_VERSION
 from ..models.forward import Tape
 from ..models.generation import Response, Tracing, respond
 from ..models.loading import Model
@@ -30,15 +31,16 @@ from ..tracing.targets import Predictions, predict
 from ..tracing.trace import Trace, check_tape, finish_graph, trace
 from ..transcoders.sets import TranscoderSet
 
-# %% ../../nbs/api/explainer/cache.ipynb #2634c49c
+# %% ../../nbs/api/explainer/cache.ipynb #a28acbb2
 def answer_key(model: Model, example: Example, style: Style) -> str:
     "The cache key of a model's response to an example."
     passages = [(passage.title, passage.text) for passage in example.passages]
     read: list[object] = [example.system, example.history, passages, example.question, example.answer]
     if example.prompt is not None:
         read += [example.prompt.template, own_conversation(example)]
+    version = [PROMPT_VERSION, CONTROL_VERSION] if style.control else PROMPT_VERSION
     return make_key(
-        model=model.identity, tokenizer=model.tokenizer_digest, read=read, style=style, version=PROMPT_VERSION
+        model=model.identity, tokenizer=model.tokenizer_digest, read=read, style=style, version=version
     )
 
 

@@ -58,7 +58,7 @@ def pattern_strips(
         else:
             yield rows, seen, grid.softmax(-1).mul_(logs.exp_()).view_as(scores)
 
-# %% ../../nbs/api/models/forward.ipynb #66ad6cb9
+# %% ../../nbs/api/models/forward.ipynb #7f8eb9fb
 _LARGEST_MASK = 2**22  # entries; past this, strips take less memory than the fused kernel's mask
 
 
@@ -67,9 +67,11 @@ def attend(
 ) -> Tensor:
     "The heads' outputs for the rows of `q`, as `(rows, heads x head_dim)`."
     rows, length, window = len(q), k.shape[1], attention.window or k.shape[1]
-    if decoding and rows == 1 and attention.softcap is None and all(rule.renormalise for rule in rules):
+    if decoding and rows == 1 and attention.softcap is None:
         logs = log_factors(rules, range(length - 1, length), range(max(length - window, 0), length))
         q, k, v = q.view(len(k), -1, q.shape[-1]), k[:, -window:], v[:, -window:]
+        if logs is not None and not rules[0].renormalise:  # scaling a weight is the same as scaling its value
+            v, logs = v * logs.exp_().T.to(v.dtype), None
         if q.is_cpu and q.dtype == torch.float32:  # here two plain products beat the fused kernel
             scores = torch.bmm(q * attention.scale, k.mT)
             return torch.bmm((scores if logs is None else scores.add_(logs)).softmax(-1), v).view(1, -1)

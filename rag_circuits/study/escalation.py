@@ -6,7 +6,7 @@
 __all__ = ['GRID', 'LEARNED', 'ROUTERS', 'pooled_retriever', 'whole_questions', 'retrieved', 'recall_rows', 'tuning_rows',
            'route_rows', 'iteration_rows', 'router_decisions', 'decided']
 
-# %% ../../nbs/api/study/escalation.ipynb #a980bbe1
+# %% ../../nbs/api/study/escalation.ipynb #fe184c05
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from copy import copy
 from dataclasses import asdict, replace
@@ -18,7 +18,7 @@ import pandas as pd
 from ..confabulation.confidence import SIGNALS, Signal
 from ..core.errors import InputError
 from ..core.example import Example
-from ..data.questions import load_dataset, take_split
+from ..data.questions import DATASETS, load_dataset, take_split
 from ..escalation.pipeline import cascade_queries, query_of
 from ..escalation.routers import FEATURES, GROUPS, out_of_fold, routing_features
 from ..models.chat import Answer, Query, answer
@@ -27,7 +27,7 @@ from ..retrieval.graph import GraphRetriever, IterativeRetriever, Weights
 from ..retrieval.search import DenseRetriever, Encoder
 from .measure import Asker, question_columns
 
-# %% ../../nbs/api/study/escalation.ipynb #3184191a
+# %% ../../nbs/api/study/escalation.ipynb #e1e34226
 def pooled_retriever(
     dataset: str,
     encoder: Encoder,
@@ -43,6 +43,8 @@ def whole_questions(dataset: str, split: str, n: int | None = None, hops: int | 
     examples = [
         e for e in take_split(load_dataset(dataset), split) if hops in (None, e.metadata.get("n_hops"))
     ]
+    if dataset not in DATASETS and n:  # a file of your own gives as many as it has
+        n = min(n, len(examples)) or n
     if n is not None and not 0 < n <= len(examples):
         kind = f" of {hops} hops" if hops else ""
         raise InputError(f"the {split} split of {dataset} has {len(examples)} questions{kind}, not {n}")

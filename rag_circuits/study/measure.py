@@ -31,7 +31,7 @@ from ..runs.map import progress, run_map
 from ..runs.store import Store, make_key
 from ..tracing.method import TRACE_VERSION
 
-# %% ../../nbs/api/study/measure.ipynb #1ff467c2
+# %% ../../nbs/api/study/measure.ipynb #4f1458b0
 Measurement = Callable[[Example, Response], list[dict[str, Any]]]  # one or more rows for an answer
 
 
@@ -41,6 +41,10 @@ def _id_columns(example: Example) -> dict[str, Any]:
         "id": example.id,
         "group": example.group or example.id,
     }
+
+
+def _text_columns(example: Example, response: str) -> dict[str, Any]:
+    return {"text_question": example.question, "text_gold": example.gold, "text_response": response}
 
 
 def _response_columns(model: Model, example: Example, response: Response) -> dict[str, Any]:
@@ -57,6 +61,7 @@ def _response_columns(model: Model, example: Example, response: Response) -> dic
         "final_tokens": len(response.prompt.final),
         "forced": response.forced,
         "cut_off": response.cut_off,
+        **_text_columns(example, response.text),
     }
 
 # %% ../../nbs/api/study/measure.ipynb #e38c0c75
@@ -182,7 +187,7 @@ def _drop_problems(label: str, rows: pd.DataFrame) -> None:
             raise ModelError(summary)
         warnings.warn(summary, stacklevel=3)
 
-# %% ../../nbs/api/study/measure.ipynb #22f29074
+# %% ../../nbs/api/study/measure.ipynb #b15fb947
 @dataclass(frozen=True)
 class Asker:
     "A chat model that answers an experiment's questions, and the judge that grades them."
@@ -208,7 +213,8 @@ class Asker:
                 hashlib.sha256(f"{a.sentence}\n{a.text}".encode()).hexdigest()[:16] for a in answers
             ],
         )
-        return rows.join(measure_signals(self.chat, answers, signals or {}))
+        said = [_text_columns(e, f"{a.sentence}\n{a.text}".strip()) for a, e in pairs]
+        return rows.join(pd.DataFrame(said)).join(measure_signals(self.chat, answers, signals or {}))
 
     def run(
         self,

@@ -6,7 +6,7 @@
 __all__ = ['SIGNAL_NAMES', 'save_results', 'results_folder', 'has_results', 'load_results', 'describe_source', 'with_confidence',
            'load_answers', 'by_question']
 
-# %% ../../nbs/api/study/results.ipynb #358937cb
+# %% ../../nbs/api/study/results.ipynb #38ef3b6b
 from pathlib import Path
 from typing import Any
 
@@ -15,15 +15,19 @@ import pandas as pd
 from ..confabulation.confidence import lexical_confidence
 from ..confabulation.phc import confident_wrong, oracle_label
 from ..core.errors import InputError
-from ..core.resources import bundled
+from ..core.resources import atomic_write, bundled
 from ..runs.rows import read_rows, write_rows
 
-# %% ../../nbs/api/study/results.ipynb #441edc09
+# %% ../../nbs/api/study/results.ipynb #bb20c934
 def save_results(rows: pd.DataFrame, out: str, name: str, **provenance: Any) -> None:
-    "Write `<out>/results/<name>.parquet`, with the rows' provenance and any given here."
-    write_rows(
-        Path(out, "results", f"{name}.parquet"), rows, {**rows.attrs.get("provenance", {}), **provenance}
-    )
+    "Write `<out>/results/<name>.parquet` with its provenance, and any text to `<out>/answers/<name>.jsonl`."
+    about, text = {**rows.attrs.get("provenance", {}), **provenance}, rows.filter(regex="^text_").columns
+    write_rows(Path(out, "results", f"{name}.parquet"), rows.drop(columns=text), about)
+    if len(text):
+        answers = rows.filter(["dataset", "id", "arm", "k", *text, "correct"]).drop_duplicates()
+        answers.columns = answers.columns.str.removeprefix("text_")
+        with atomic_write(Path(out, "answers", f"{name}.jsonl")) as draft:
+            answers.to_json(draft, orient="records", lines=True, force_ascii=False)
 
 
 def results_folder(results: str | Path) -> Path:

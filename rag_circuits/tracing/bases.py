@@ -5,9 +5,9 @@
 # %% auto #0
 __all__ = ['Basis', 'Units', 'bias_credit', 'Neurons', 'transcoder_basis']
 
-# %% ../../nbs/api/tracing/bases.ipynb #58e340dc
+# %% ../../nbs/api/tracing/bases.ipynb #70002f3c
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Protocol
 
 import torch
@@ -111,11 +111,14 @@ class Neurons:
         bias = self._mlp.down.bias
         return bias_credit(gradient if bias is None else self._through_post_norm(gradient), bias)
 
-# %% ../../nbs/api/tracing/bases.ipynb #7bca73ca
+# %% ../../nbs/api/tracing/bases.ipynb #d52f6b2b
 class _Features:
     "One layer's transcoder features as `Units`."
 
-    def __init__(self, transcoders: TranscoderSet, layer: int, mlp: Mlp, state: LayerState) -> None:
+    def __init__(
+        self, transcoders: TranscoderSet, layer: int, mlp: Mlp, state: LayerState, *, for_shares: bool
+    ) -> None:
+        self._for_shares = for_shares
         self._coder, self._reads = transcoders[layer], transcoders.reads
         self._norm, self._state = mlp.norm, state
         self._skip: Tensor | None = getattr(self._coder, "W_skip", None)
@@ -147,9 +150,13 @@ class _Features:
         return matmul(gradient, (self._coder.W_dec if index is None else self._coder.W_dec[index]).T)
 
     def encode(self, effects: Tensor, positions: Tensor | slice) -> tuple[Tensor, Tensor]:
-        active = effects * (self.activations[positions] != 0)
+        fired, b_enc = self.activations[positions], self._coder.b_enc
+        active = effects * (fired != 0)
+        if self._for_shares:
+            active *= torch.where(fired > 0, fired / (fired - b_enc.clamp(max=0)), 0)
+            b_enc = b_enc.clamp(min=0)
         inner = matmul(active, self._coder.W_enc.T)
-        bias = bias_credit(active, self._coder.b_enc) + self._input_bias(inner)
+        bias = bias_credit(active, b_enc) + self._input_bias(inner)
         return self._to_stream(inner, self._state.mlp_scale[positions]), bias
 
     def bypass(self, gradient: Tensor) -> Tensor | None:
@@ -161,8 +168,8 @@ class _Features:
         credit = bias_credit(gradient, self._coder.b_dec)
         return credit if self._skip is None else credit + self._input_bias(matmul(gradient, self._skip))
 
-# %% ../../nbs/api/tracing/bases.ipynb #c5e201e6
-def transcoder_basis(model: Model, transcoders: TranscoderSet) -> Basis:
-    "The basis whose units are these transcoders' features."
+# %% ../../nbs/api/tracing/bases.ipynb #ed1ae55f
+def transcoder_basis(model: Model, transcoders: TranscoderSet, *, for_shares: bool = False) -> Basis:
+    "The basis whose units are these transcoders' features, for a graph's edges or for the tokens' shares."
     transcoders.require_model(model)
-    return lambda layer, mlp, state: _Features(transcoders, layer, mlp, state)
+    return partial(_Features, transcoders, for_shares=for_shares)

@@ -11,8 +11,8 @@ from typing import Any
 
 from ..core.errors import InputError, require_choice
 
-# %% ../../nbs/api/tracing/method.ipynb #0f5218b7
-TRACE_VERSION = 1  # part of cache keys; raise it when the same settings give other credits or graphs
+# %% ../../nbs/api/tracing/method.ipynb #eead0cc6
+TRACE_VERSION = 2  # part of cache keys; raise it when the same settings give other credits or graphs
 _CHOICES = {
     "basis": ("neurons", "transcoders"),
     "graph": ("flow", "direct", "feature"),

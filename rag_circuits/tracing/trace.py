@@ -143,7 +143,7 @@ def finish_graph(unpruned: Graph, method: Method) -> Graph:
         )
     return graph.with_info(**asdict(method))
 
-# %% ../../nbs/api/tracing/trace.ipynb #2ccc29ea
+# %% ../../nbs/api/tracing/trace.ipynb #8faee8ce
 def check_tape(model: Model, tape: Tape) -> None:
     "For an architecture that we have not tested, require our forward pass to equal Hugging Face's."
     if not model.tested:
@@ -163,12 +163,15 @@ def _check(model: Model, tape: Tape, credit: Credit) -> None:
         )
 
 
-def _basis(model: Model, method: Method, transcoders: TranscoderSet | None) -> Basis:
+def _bases(model: Model, method: Method, transcoders: TranscoderSet | None) -> tuple[Basis, Basis]:
+    "The basis for the graph's edges, and the one for the tokens' credit. On neurons they are the same."
     if (method.basis == "transcoders") != (transcoders is not None):
         raise InputError(
             "Method(basis='transcoders') and the argument `transcoders` go together: give both or neither"
         )
-    return Neurons if transcoders is None else transcoder_basis(model, transcoders)
+    if transcoders is None:
+        return Neurons, Neurons
+    return transcoder_basis(model, transcoders), transcoder_basis(model, transcoders, for_shares=True)
 
 # %% ../../nbs/api/tracing/trace.ipynb #ebb0d6a1
 def _sentence_sources(flow: ResponseFlow, target: Target, credit: Credit) -> NDArray[np.float32]:
@@ -191,7 +194,7 @@ def _sources(
         flow.tokens() if flow and by_token else none.astype(np.float16),
     )
 
-# %% ../../nbs/api/tracing/trace.ipynb #7d46fe72
+# %% ../../nbs/api/tracing/trace.ipynb #1aab932e
 @torch.no_grad()
 def trace(
     model: Model,
@@ -207,7 +210,8 @@ def trace(
     predictions: Predictions | None = None,  # from `predict`, if they have been read already
 ) -> Trace:
     "Find each token's credit for the answer, and the attribution graph behind it."
-    method, basis = method or Method(), _basis(model, method or Method(), transcoders)
+    method = method or Method()
+    basis, sharing = _bases(model, method, transcoders)
     prompt, tape = (response, None) if isinstance(response, Prompt) else (response.prompt, response.tape)
     if method.cut_passages:
         if span is not None:
@@ -216,12 +220,15 @@ def trace(
     tape = record_prompt(model.network, prompt, tape)
     asked = _choose_target(model, tape, prompt, method, span, gold, predictions)
     target, passed = (
-        _passed_back(tape, prompt, _span(prompt, method, span), basis) if method.pass_back else (asked, 0.0)
+        _passed_back(tape, prompt, _span(prompt, method, span), sharing) if method.pass_back else (asked, 0.0)
     )
     layers, strips, build = _builder(tape, target, basis, method)
     flow, whole = ResponseFlow(prompt) if by_token or by_sentence else None, bool(watch and strips)
-    strips += [flow.add_strip] if flow else []
+    sourced = [flow.add_strip] if flow else []
+    strips += sourced if sharing is basis else []
     found = backward(tape, target, basis, watch=[*watch, *layers], watch_flow=strips, flow=whole)
+    if sharing is not basis:
+        found = backward(tape, target, sharing, watch_flow=sourced)
     parts = (part.cpu().double().numpy() for part in (found.embedding - passed, found.bias, found.error))
     credit = Credit(prompt, asked.value, *parts)
     _check(model, tape, credit)
