@@ -68,7 +68,7 @@ RISK_VIEWS = {
 }
 PORTABLE_VIEWS = ("checker", "wording", "confidence", "trace")
 
-# %% ../../nbs/api/detection/catalogue.ipynb #f63de1e4
+# %% ../../nbs/api/detection/catalogue.ipynb #f2059b55
 @dataclass(frozen=True)
 class Baseline:
     "A simple score that a detector has to beat."
@@ -84,6 +84,7 @@ def _self_judge(train: pd.DataFrame) -> Scorer:
 
 ALL_BASELINES = {
     "self-judge": Baseline(_self_judge),
+    "self-judge, fitted": Baseline(_stack(("self_judge",))),
     "log-probability": Baseline(_stack(_CONFIDENCE), "log_prob", sign=-1),
     "new words": Baseline(risk_feature="new_words"),
     "length": Baseline(_stack(_LENGTHS), "length"),

@@ -6,7 +6,7 @@
 __all__ = ['NODE_TYPES', 'NODE_FEATURES', 'import_dgl', 'to_dgl', 'Design', 'GraphNetwork', 'GraphTransformer',
            'fit_graph_transformer']
 
-# %% ../../nbs/api/detection/graph_transformer.ipynb #3dcf77c6
+# %% ../../nbs/api/detection/graph_transformer.ipynb #15f599ba
 import os
 import sys
 from collections.abc import Mapping
@@ -26,7 +26,7 @@ from torch.nn import functional as F
 from ..core.errors import InputError, RagCircuitsError
 from ..core.graph import Graph
 from ..core.graph_files import row_graph
-from ..core.pruning import prune
+from ..core.pruning import merge, prune
 from ..core.resources import Arrays
 from .linear import read_detector, write_detector
 from rag_circuits.detection.validation import (
@@ -175,18 +175,18 @@ class GraphNetwork(nn.Module):
         )
         return self.classify(torch.cat([mean, total / self.size, most, topology], 1))  # type: ignore[no-any-return]
 
-# %% ../../nbs/api/detection/graph_transformer.ipynb #e13e80e8
+# %% ../../nbs/api/detection/graph_transformer.ipynb #2377d994
 _BATCH = 32
 
 
 class _Graphs:
     "The rows' graphs in DGL's form, with their six metrics."
 
-    def __init__(self, rows: pd.DataFrame, max_edges: int | None) -> None:
+    def __init__(self, rows: pd.DataFrame, max_edges: int | None, by_token: bool) -> None:
         require_columns(rows, names := [metric.name for metric in SIX])
         self.graphs, self.metrics = [], torch.tensor(rows[names].to_numpy(np.float32))
         for number, row in enumerate(rows.to_dict("records"), 1):
-            graph = row_graph(row)
+            graph = merge(row_graph(row), "token") if by_token else row_graph(row)
             try:
                 self.graphs.append(
                     to_dgl(graph if max_edges is None else prune(graph, share=1, max_edges=max_edges))
@@ -201,7 +201,7 @@ class _Graphs:
         ]
         return torch.cat(parts)
 
-# %% ../../nbs/api/detection/graph_transformer.ipynb #3e8ef9e1
+# %% ../../nbs/api/detection/graph_transformer.ipynb #4479d939
 @dataclass(frozen=True, eq=False)
 class GraphTransformer:
     "A trained graph transformer. Call it on rows for each one's probability of being correct."
@@ -210,18 +210,22 @@ class GraphTransformer:
     max_edges: int | None
     trained_for: Mapping[str, Any]
     losses: tuple[float, ...]  # the validation loss after each epoch; the best epoch's weights are kept
+    by_token: bool = False
 
     def __call__(self, rows: pd.DataFrame) -> NDArray[np.float64]:
         require_settings(rows, self.trained_for)
         if not len(rows):
             return np.empty(0)
         with torch.no_grad():
-            logits = _Graphs(rows, self.max_edges).logits(self.network.eval(), torch.arange(len(rows)))
+            logits = _Graphs(rows, self.max_edges, self.by_token).logits(
+                self.network.eval(), torch.arange(len(rows))
+            )
         return logits.double().softmax(-1)[:, 1].numpy()
 
     def save(self, path: str | Path) -> None:
         "Write it to one safetensors file."
         header = {"design": asdict(self.network.design), "max_edges": self.max_edges, "losses": self.losses}
+        header |= {"by_token": self.by_token}
         arrays = {name: tensor.numpy() for name, tensor in self.network.state_dict().items()}
         write_detector(path, "graph transformer", {**header, "trained_for": dict(self.trained_for)}, arrays)
 
@@ -232,11 +236,12 @@ class GraphTransformer:
         def build(header: dict[str, Any], arrays: Arrays) -> GraphTransformer:
             network = GraphNetwork(Design(**header["design"]))
             network.load_state_dict({name: torch.tensor(array) for name, array in arrays.items()})
-            return cls(network, header["max_edges"], header["trained_for"], tuple(header["losses"]))
+            losses, by_token = tuple(header["losses"]), header.get("by_token", False)
+            return cls(network, header["max_edges"], header["trained_for"], losses, by_token)
 
         return read_detector(path, "graph transformer", build)
 
-# %% ../../nbs/api/detection/graph_transformer.ipynb #22a50dea
+# %% ../../nbs/api/detection/graph_transformer.ipynb #187da37c
 def _new_network(design: Design, data: _Graphs, train: Tensor) -> GraphNetwork:
     network, metrics = GraphNetwork(design), data.metrics[train].nan_to_num()
     network.centre, network.spread = metrics.mean(0), metrics.std(0).clamp(min=1e-12)
@@ -249,6 +254,7 @@ def fit_graph_transformer(
     design: Design | None = None,
     *,
     max_edges: int | None = None,  # prune each graph to this many edges first
+    by_token: bool = False,  # and before that, merge each token's layers into one node
     learning_rate: float = 1e-4,
     epochs: int = 100,  # the most epochs to train for
     patience: int = 10,  # stop after this many epochs with no better validation loss
@@ -258,7 +264,7 @@ def fit_graph_transformer(
     if min(epochs, patience) < 1 or not learning_rate > 0:
         raise InputError("epochs and patience must be at least 1, and the learning rate above 0")
     labels, settings = torch.tensor(training_labels(rows)).long(), trained_for(rows)
-    data, held = _Graphs(rows, max_edges), torch.tensor(group_folds(rows, 5, seed) == 0)
+    data, held = _Graphs(rows, max_edges, by_token), torch.tensor(group_folds(rows, 5, seed) == 0)
     train, check, weight = (~held).nonzero()[:, 0], held.nonzero()[:, 0], 1 / labels.bincount()
     with torch.random.fork_rng(devices=[]), torch.enable_grad():
         torch.default_generator.manual_seed(seed)
@@ -274,4 +280,4 @@ def fit_graph_transformer(
                     float(F.cross_entropy(data.logits(network.eval(), check), labels[check], weight))
                 )
             best = deepcopy(network) if losses[-1] == min(losses) else best
-    return GraphTransformer(best, max_edges, settings, tuple(losses))
+    return GraphTransformer(best, max_edges, settings, tuple(losses), by_token)

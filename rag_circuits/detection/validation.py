@@ -88,11 +88,14 @@ def require_settings(rows: pd.DataFrame, settings: Mapping[str, Any]) -> None:
             if value != settings[name]:
                 raise InputError(f"this detector was trained for {name}={settings[name]!r}, not {value!r}")
 
-# %% ../../nbs/api/detection/validation.ipynb #68eda784
+# %% ../../nbs/api/detection/validation.ipynb #8864517c
+def _datasets(rows: pd.DataFrame) -> NDArray[np.int_]:
+    return pd.factorize(rows["dataset"])[0] if "dataset" in rows else np.zeros(len(rows), int)
+
+
 def group_folds(rows: pd.DataFrame, folds: int, seed: int = 0) -> NDArray[np.int_]:
     "Each row's fold, numbered from 0. Rows of one group share a fold."
-    kinds = pd.factorize(rows["dataset"])[0] if "dataset" in rows else np.zeros(len(rows), int)
-    strata, found = 2 * kinds + rows["correct"].to_numpy(dtype=int), np.empty(len(rows), int)
+    strata, found = 2 * _datasets(rows) + rows["correct"].to_numpy(dtype=int), np.empty(len(rows), int)
     if np.unique(strata, return_counts=True)[1].min() < folds:
         strata = strata % 2
     splitter = StratifiedGroupKFold(folds, shuffle=True, random_state=seed)
@@ -129,7 +132,7 @@ def cross_validate(
         scores[held] = _scores(detector, rows[~held], rows[held])
     return scores
 
-# %% ../../nbs/api/detection/validation.ipynb #df7649a7
+# %% ../../nbs/api/detection/validation.ipynb #67821f99
 def _balanced(labels: NDArray[np.bool_], among: NDArray[np.bool_], seed: int) -> NDArray[np.int_]:
     rng = np.random.default_rng(seed)
     sides = [rng.permutation(np.flatnonzero(among & (labels == label))) for label in (True, False)]
@@ -137,10 +140,14 @@ def _balanced(labels: NDArray[np.bool_], among: NDArray[np.bool_], seed: int) ->
 
 
 def balanced_halves(rows: pd.DataFrame, detector: Detector, *, seed: int = 0) -> NDArray[np.float64]:
-    "Scores under the paper's protocol, for the rows of one data set. Rows outside its test set get NaN."
+    "Scores under the paper's protocol. Rows outside its test set get NaN."
     labels, scores = training_labels(rows), np.full(len(rows), np.nan)
     half = group_folds(rows, 2, seed)
-    train, test = (_balanced(labels, half == side, seed) for side in (0, 1))
+    kinds = _datasets(rows)
+    train, test = (
+        np.concatenate([_balanced(labels, (half == side) & (kinds == k), seed) for k in np.unique(kinds)])
+        for side in (0, 1)
+    )
     scores[test] = _scores(detector, rows.iloc[train], rows.iloc[test])
     return scores
 

@@ -28,7 +28,7 @@ def fastest_dtype(device: torch.device) -> torch.dtype:
         )
     return torch.bfloat16 if native else torch.float32
 
-# %% ../../nbs/api/models/network.ipynb #64876331
+# %% ../../nbs/api/models/network.ipynb #2a4e13e7
 @cache
 def _has_onednn() -> bool:
     x86 = platform.machine().lower() in ("x86_64", "amd64")
@@ -52,7 +52,7 @@ def _onednn(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 def matmul(x: Tensor, matrix: Tensor) -> Tensor:
     "`x @ matrix` for a two-dimensional `matrix`, in the matrix's type."
     x = x.to(matrix.dtype)
-    return _onednn(x, matrix.T) if _use_onednn(x) else x @ matrix
+    return _onednn(x, matrix.T) if x.dtype == torch.float32 and _use_onednn(x) else x @ matrix
 
 
 def matmul_each(left: Tensor, right: Tensor) -> Iterable[Tensor]:

@@ -79,13 +79,13 @@ def measure_arms(
     rows.attrs["provenance"]["arms"] = {name: control and asdict(control) for control, name in names.items()}
     return rows.drop(columns=rows.filter(like="routing_"))
 
-# %% ../../nbs/api/study/control.ipynb #084a1170
+# %% ../../nbs/api/study/control.ipynb #56b15189
 GRID = tuple(Control(question=q, context=c, guidance=g) for q, c, g in product((0.5, 1.0, 2.0), repeat=3))
 _FACTORS = ["question", "context", "guidance"]
 
 
 def measure_factors(model: Model, examples: Sequence[Example], style: Style) -> pd.DataFrame:
-    "The log-probability of a right response under each control of `GRID`: a row for each question and control."
+    "The log-probability of a right response for each question, under each control of `GRID`."
 
     def measurement(example: Example, response: Response) -> list[dict[str, Any]]:
         prompt, tape = response.prompt, Tape(model.network, len(response.prompt))

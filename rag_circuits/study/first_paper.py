@@ -45,7 +45,7 @@ def _contrast(topic: str, rows: pd.DataFrame, column: str, claim: str, direction
         reconstructed=column == "qceg",
     )
 
-# %% ../../nbs/api/study/first_paper.ipynb #598dddab
+# %% ../../nbs/api/study/first_paper.ipynb #805c139c
 def _structure(rows: pd.DataFrame) -> Iterator[Claim]:
     for metric in SIX:
         yield _contrast("structure", rows, metric.name, metric.label, metric.direction)
@@ -54,14 +54,13 @@ def _structure(rows: pd.DataFrame) -> Iterator[Claim]:
 
 
 def _routing(rows: pd.DataFrame) -> Iterator[Claim]:
-    plain = rows[rows["arm"] == "none"]
-    yield _contrast("routing", plain, "q_q", "Q→Q", 1)
-    yield _contrast("routing", plain, "q_ext", "Q→EXT", -1)
-    yield _contrast("routing", plain, "qceg", "the low layers' QCEG score", 1)
-    yield _contrast("routing", plain, "q_q_high", "Q→Q in the high layers", 1)
-    yield _contrast("routing", plain, "q_int_high", "Q→INT in the high layers", 1)
+    yield _contrast("routing", rows, "q_q", "Q→Q", 1)
+    yield _contrast("routing", rows, "q_ext", "Q→EXT", -1)
+    yield _contrast("routing", rows, "qceg", "the low layers' QCEG score", 1)
+    yield _contrast("routing", rows, "q_q_high", "Q→Q in the high layers", 1)
+    yield _contrast("routing", rows, "q_int_high", "Q→INT in the high layers", 1)
 
-# %% ../../nbs/api/study/first_paper.ipynb #15a76e58
+# %% ../../nbs/api/study/first_paper.ipynb #03efff18
 def _detection(rows: pd.DataFrame) -> Iterator[Claim]:
     tested = rows[(rows["protocol"] == "halves") & (rows["detector"] == "self-judge") & rows["score"].notna()]
     yield Claim(
@@ -73,6 +72,7 @@ def _detection(rows: pd.DataFrame) -> Iterator[Claim]:
         direction=1,
         null=0,
         effect=0.1153,
+        control=("a fitted self-judge", accuracy_lead(rows, "graph transformer", "self-judge, fitted")),
         smaller_class=_smaller_class(tested["correct"]),
         setting=_setting(rows),
     )
@@ -110,10 +110,10 @@ def _control(rows: pd.DataFrame) -> Iterator[Claim]:
         moved, claim="it raises Q→INT in the high layers", raw=changes["q_int_high"], control=control
     )
 
-# %% ../../nbs/api/study/first_paper.ipynb #30c776b3
+# %% ../../nbs/api/study/first_paper.ipynb #2bf27715
 _TESTS: list[tuple[str, Callable[[pd.DataFrame], Iterator[Claim]]]] = [
     ("structure_*", _structure),
-    ("control", _routing),
+    ("routing_*", _routing),
     ("detection", _detection),
     ("control", _control),
 ]
