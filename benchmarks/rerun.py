@@ -30,7 +30,7 @@ def main() -> int:
     stored = load_results("", name := f"structure_{args.dataset}")
     about = stored.attrs[name]
     model = load_model(args.model or about["model"], dtype=args.dtype or about["dtype"])
-    asked = {name: about[name] for name in ("split", "passages", "seed")}
+    asked = {name: about[name] for name in ("split", "context", "passages", "seed")}
     examples = load_questions(args.dataset, n=args.questions, **asked)
     if model.revision != about["revision"] or not {e.id for e in examples} <= set(stored["id"]):
         sys.exit("these weights or questions are not those of the committed rows")

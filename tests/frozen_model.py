@@ -15,9 +15,10 @@ class Frozen:
     names "stream", "pattern", "units" and "error". Every tensor has the batch first.
     """
 
-    def __init__(self, bridge, ids, *, mask=None, weights=None, reads=None):
+    def __init__(self, bridge, ids, *, mask=None, weights=None, reads=None, for_shares=False):
         self.bridge, self.ids, self.weights, self.reads = bridge, torch.tensor(ids), weights, reads
         self.options = {} if mask is None else {"attention_mask": torch.tensor(mask)}
+        self.for_shares = for_shares
         self.layers = range(len(bridge.blocks))
         with torch.no_grad():
             _, cache = bridge.run_with_cache(self.ids, **self.options)
@@ -72,8 +73,15 @@ class Frozen:
         active = self.fixed[source] @ w["W_enc"] + w["b_enc"] > w.get("threshold", 0)
         active[:, 0] = False
 
+        def fired(x):
+            "For shares, a feature is proportional to its input before any negative bias."
+            if not self.for_shares:
+                return (x @ w["W_enc"] + w["b_enc"]) * active
+            now, clean = (v @ w["W_enc"] + w["b_enc"].relu() for v in (x, self.fixed[source]))
+            return (self.fixed[source] @ w["W_enc"] + w["b_enc"]) * active * now / clean
+
         def written(x, edit):
-            out = edit((x @ w["W_enc"] + w["b_enc"]) * active) @ w["W_dec"] + w["b_dec"]
+            out = edit(fired(x)) @ w["W_dec"] + w["b_dec"]
             return out + x @ w["W_skip"].T if "W_skip" in w else out
 
         error = self.fixed[output] - written(self.fixed[source], lambda units: units)

@@ -104,6 +104,7 @@ def scored(n=400):
     truth = rng.random(n)
     rows["correct"] = rng.random(n) < truth
     scores = {"graph transformer": truth, "self-judge": rng.random(n), "timid": 0.45 + truth / 10}
+    scores["self-judge, fitted"] = scores["self-judge"]
     return pd.concat(
         rows.assign(detector=name, protocol=protocol, score=score).sample(frac=1, random_state=len(name))
         for name, score in scores.items()
@@ -135,8 +136,9 @@ def test_the_claims_table_finds_what_was_planted_and_no_more(tmp_path):
     rows["max_pr"] += rows["correct"]
     rows["density"] += rows["answer_tokens"] / 10
     save_results(rows, str(tmp_path), "structure_toy", **ABOUT)
-    assert first_paper_claims(tmp_path / "results").attrs["absent"] == ["control", "detection"]
+    assert first_paper_claims(tmp_path / "results").attrs["absent"] == ["control", "detection", "routing_*"]
     save_results(arms(300, 40, 5), str(tmp_path), "control", **ABOUT)
+    save_results(arms(300, 40, 5).query("arm == 'none'"), str(tmp_path), "routing_toy", **ABOUT)
     save_results(scored(), str(tmp_path), "detection", **ABOUT)
     table = first_paper_claims(tmp_path / "results").set_index("claim")
     found = {claim: v for claim, v in table["adjusted verdict"].items() if v in ("holds", "reversed")}

@@ -51,7 +51,7 @@ def factors(layout, control, layer, depth):
                 found[i, j] *= control.question
             if low and read == "p" and (control.within_passages or i > layout.rindex("p")):
                 found[i, j] *= control.context
-            if not low and reader == "a" and read == "q":
+            if not low and i >= layout.index("a") - 1 and read == "q":
                 found[i, j] *= control.guidance
     return found
 

@@ -8,7 +8,7 @@ import pytest
 
 from rag_circuits.core.errors import InputError
 from rag_circuits.core.example import Example, Hop, Passage
-from rag_circuits.data.benchmarks import BENCHMARKS
+from rag_circuits.data.benchmarks import BENCHMARKS, from_benchmark_record
 from rag_circuits.data.questions import PassagePool, load_questions, take_split, with_context, with_groups
 
 real = pytest.mark.skipif(not os.environ.get("RAG_CIRCUITS_DATA"), reason="needs RAG_CIRCUITS_DATA")
@@ -164,3 +164,55 @@ def test_real_splits_share_no_step_or_question(name):
     )
     assert not dev_keys & test_keys
     assert {len(e.passages) for e in dev + test} == {4}
+
+
+def test_a_context_of_sentences_keeps_the_evidence_and_a_distractor():
+    marked = from_benchmark_record(
+        {
+            "question": "Where?",
+            "answer": "Leeds",
+            "context": [["A", ["One.", " Two.", " Three."]], ["B", ["Noise here.", " More noise."]]],
+            "supporting_facts": [["A", 0], ["A", 2]],
+        }
+    )
+    found = with_context(marked, "sentences", passages=1).passages
+    assert {p.text: p.supporting for p in found} == {"One. Three.": True, "Noise here.": False}
+    told = Passage("She writes. She left Cork. She was born in Leeds. Leeds is large.", supporting=True)
+    unmarked = replace(marked, passages=(told, marked.passages[1]), hops=(Hop("?", "Cork"),))
+    texts = {p.text for p in with_context(unmarked, "sentences", passages=2).passages}
+    assert texts == {"She left Cork. She was born in Leeds.", "Noise here."}
+
+
+def test_a_file_of_your_own_is_a_data_set(tmp_path):
+    (file := tmp_path / "my faq.v2.csv").write_text(
+        "question,context,answer,gold,split\n"
+        "Who?,Ann did.,Bo,Ann,\nWhen?,In May.,,May,Dev\nWhy?,For fun.,,fun,x\n"
+    )
+    test, dev = (load_questions(str(file), split=s, n=200, context="sentences") for s in ("test", "dev"))
+    assert [(e.question, e.gold, e.answer, e.passages[0].text) for e in test] == [
+        ("Who?", "Ann", None, "Ann did."),
+        ("Why?", "fun", None, "For fun."),
+    ]
+    assert [(e.question, e.metadata["benchmark"]) for e in dev] == [("When?", "my faq")]
+
+
+def test_a_file_in_a_benchmarks_layout_keeps_its_labels(tmp_path):
+    context = [["A", ["Yes."]], ["B", ["No."]], ["C", ["Maybe."]]]
+    record = {"question": "Is it?", "answer": "yes", "context": context, "supporting_facts": [["A", 0]]}
+    (file := tmp_path / "mine.json").write_text(json.dumps([record]))
+    [found] = load_questions(str(file), split="test", passages=2)
+    assert found.gold == "yes" and sorted(p.supporting for p in found.passages) == [False, True]
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ('{"question": "Who?", "passages": ["Ann."], "answer": "Ann"}', "rename that field to `gold`"),
+        ('{"question": "Who?", "passages": ["Ann."], "gold": "Ann"}\n{"question": ', "can't be read"),
+        ('{"question": "Who?", "passages": ["Ann."], "gold": "Ann", "split": "dev"}', "has 0 questions"),
+    ],
+)
+def test_an_unusable_file_of_questions_is_refused(tmp_path, line, cause):
+    (file := tmp_path / "mine.jsonl").write_text(line)
+    with pytest.raises(InputError, match=cause):
+        load_questions(str(file), split="test", n=5)

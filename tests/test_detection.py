@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
 
@@ -33,6 +34,7 @@ from rag_circuits.metrics.structure import SIX
 from rag_circuits.models.generation import Response
 from rag_circuits.models.prompts import Style, build_prompt
 from rag_circuits.study.detection import score_detectors
+from rag_circuits.study.results import load_results
 from rag_circuits.study.survey import survey
 from rag_circuits.tracing.method import Method
 
@@ -243,3 +245,13 @@ def test_every_detector_trains_on_a_real_survey(tiny_chat, tmp_path):
     assert all(len(fit(rows)(rows)) == 20 for fit in BASELINES.values())
     with pytest.raises(InputError, match="max_edges=30, not 40"):
         fit_detector(rows)(survey(tiny_chat, examples[:1], Style(), Method(max_edges=40)))
+
+
+@needs_dgl
+def test_a_transformer_on_tokens_scores_the_same_after_saving(tmp_path):
+    rows = load_results("", "structure_hotpotqa").dropna(subset="correct")[:60]
+    detector = fit_graph_transformer(rows, Design(width=8, layers=1), by_token=True, epochs=1)
+    detector.save(tmp_path / "d.safetensors")
+    scores = GraphTransformer.load(tmp_path / "d.safetensors")(rows[:3])
+    assert scores == pytest.approx(detector(rows[:3]))
+    assert scores != pytest.approx(replace(detector, by_token=False)(rows[:3]))

@@ -1,11 +1,13 @@
 """Our forward pass and our credits against plain Hugging Face models."""
 
+import numpy as np
 import pytest
 import torch
 import transformers
 from tiny_models import (
     FAMILIES,
     LONG,
+    RELATIVES,
     SIZES,
     answered,
     assert_close,
@@ -18,16 +20,18 @@ from tiny_models import (
 )
 
 from rag_circuits.core.errors import InputError, ModelError
+from rag_circuits.models import architectures, loading
 from rag_circuits.models.architectures import TESTED
 from rag_circuits.models.forward import Tape, feed, record, step
-from rag_circuits.models.generation import Response
-from rag_circuits.models.loading import load_model
+from rag_circuits.models.generation import Job, Response, decode_plainly
+from rag_circuits.models.loading import load_generator, load_model
 from rag_circuits.tracing.method import Method
 from rag_circuits.tracing.trace import trace
 
 IDS = random_ids(LONG)
 PLAIN = Method(target="response")
 each_family = pytest.mark.parametrize("family", FAMILIES)
+every_family = pytest.mark.parametrize("family", FAMILIES | RELATIVES)
 
 
 @torch.no_grad()
@@ -45,10 +49,10 @@ def assert_right(hf, model):
 
 
 def test_the_families_called_tested_are_those_tested_here():
-    assert set(TESTED) == set(FAMILIES)
+    assert set(TESTED) == set(FAMILIES | RELATIVES)
 
 
-@each_family
+@every_family
 def test_logits_and_conservation(family):
     assert_right(*pair(family))
 
@@ -64,6 +68,12 @@ def test_logits_and_conservation(family):
         ("gemma3_text", {"sliding_window": 38}),
         ("llama", {"rope_parameters": {"rope_type": "default", "rope_theta": 500.0}}),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": False}),
+        ("smollm3", {"no_rope_layers": [1, 1, 1]}),
+        ("mistral", {"sliding_window": 38}),
+        ("phi3", {"original_max_position_embeddings": 200}),
+        ("granite", {"residual_multiplier": 1.0}),
+        ("mixtral", {"num_experts_per_tok": 3}),
+        ("qwen3_moe", {"norm_topk_prob": True}),
     ],
 )
 def test_the_options_of_the_tiny_models_matter(family, without):
@@ -80,18 +90,19 @@ def test_a_prompt_fed_in_chunks(family, keep):
     assert_close(model.network.logits(torch.cat(streams)), their_logits(hf, IDS), 2e-5)
 
 
-@each_family
+@every_family
 def test_decoding_a_ragged_batch(family):
     hf, model = pair(family)
-    sequences = [random_ids(length, seed=length) for length in (8, 42, LONG)]  # one crosses the window
-    expected = [their_logits(hf, ids) for ids in sequences]
+    sequences = [
+        random_ids(length, seed=length) for length in (8, 42, LONG)
+    ]  # one crosses the window, and Phi-3's 40
     tapes = [Tape(model.network, len(ids)) for ids in sequences]
     for tape, ids in zip(tapes, sequences, strict=True):
         feed(tape, ids[:-7])
     for sizes in [(1, 1, 1), (3, 1, 1), (1, 1, 4), (1, 1, 1)]:
         chunks = [ids[len(t.ids) :][:n] for t, ids, n in zip(tapes, sequences, sizes, strict=True)]
-        for logits, tape, theirs in zip(step(tapes, chunks), tapes, expected, strict=True):
-            assert_close(logits, theirs[len(tape.ids) - 1], 2e-5)
+        for logits, tape in zip(step(tapes, chunks), tapes, strict=True):
+            assert_close(logits, their_logits(hf, tape.ids)[-1], 2e-5)
 
 
 @each_family
@@ -102,7 +113,7 @@ def test_log_probabilities(family):
     assert_close(trace(model, answered(IDS)).log_prob, theirs.sum())
 
 
-@each_family
+@every_family
 @pytest.mark.parametrize("graph", ["flow", "direct"])
 def test_a_tape_of_inputs_traces_as_a_full_tape(family, graph):
     model, method = (
@@ -117,7 +128,7 @@ def test_a_tape_of_inputs_traces_as_a_full_tape(family, graph):
     assert_close(lean.unpruned.edges["weight"], full.unpruned.edges["weight"], 1e-5)
 
 
-@each_family
+@every_family
 def test_bfloat16_stays_near_float32(family):
     hf, model = pair(family)
     rough, exact = (trace(m, answered(IDS), PLAIN).credit for m in (load_model(hf, dtype="bfloat16"), model))
@@ -161,17 +172,8 @@ def other(model_type, **changes):
     return random_hf(model_type, **{"hidden_size": 32, **changes})
 
 
-@pytest.mark.parametrize(
-    ("model_type", "changes"),
-    [
-        ("mistral", {"sliding_window": 40}),
-        ("granite", {"attention_multiplier": 0.2}),
-        ("phi3", {}),
-        ("starcoder2", {}),
-    ],
-)
-def test_other_architectures_of_the_same_shape_are_right(model_type, changes):
-    hf = other(model_type, **changes)
+def test_another_architecture_of_the_same_shape_is_right():
+    hf = other("starcoder2")
     model = load_model(hf)
     assert not model.tested
     assert_right(hf, model)
@@ -180,12 +182,8 @@ def test_other_architectures_of_the_same_shape_are_right(model_type, changes):
 _T5 = transformers.T5Config(vocab_size=96, d_model=16, d_kv=4, d_ff=16, num_layers=1, num_heads=2)
 _DYNAMIC = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 100.0}
 MISFITS = {
-    "layers without rotation": lambda: other("smollm3", no_rope_layers=[1, 0, 1]),
-    "a scaled residual": lambda: other("granite", residual_multiplier=0.5),
-    "scaled logits": lambda: other("granite", logits_scaling=4.0),
-    "norms after the blocks": lambda: other("olmo2"),
-    "partial rotation": lambda: other("gpt_neox"),
-    "experts": lambda: other("mixtral"),
+    "parallel residuals": lambda: other("gpt_neox"),
+    "a shared expert": lambda: other("qwen2_moe", num_experts=4, moe_intermediate_size=16),
     "parallel blocks": lambda: other("cohere"),
     "shifted positions": lambda: other("opt", ffn_dim=40, word_embed_proj_dim=32),
     "an encoder": lambda: transformers.BertForMaskedLM(transformers.BertConfig(**SIZES)),
@@ -195,7 +193,7 @@ MISFITS = {
     "rotation that depends on length": lambda: random_hf("llama", rope_parameters=_DYNAMIC),
     "no unembedding": lambda: random_hf("llama").model,
     "no weights": lambda: random_hf("llama").to("meta"),
-    "untested and in bfloat16": lambda: other("mistral").bfloat16(),
+    "untested and in bfloat16": lambda: other("starcoder2").bfloat16(),
 }
 
 
@@ -207,10 +205,89 @@ def test_a_model_that_does_not_fit_is_refused_in_one_line(misfit):
     assert "\n" not in str(caught.value)
 
 
-def test_a_model_that_differs_only_on_long_prompts_is_refused_on_them():
-    hf = other("granite", sliding_window=40)  # Granite has no window, and nothing tells us so
+def test_a_model_that_differs_only_on_long_prompts_is_refused_on_them(monkeypatch):
+    monkeypatch.setattr(architectures, "TESTED", ())
+    monkeypatch.setattr(loading, "TESTED", ())
+    hf = other("granite", sliding_window=40)  # Granite has no window, and nothing would tell us so
     model = load_model(hf)
     short = trace(model, answered(IDS[:40]), PLAIN).credit
     assert short.tokens.sum() == pytest.approx(span_value(hf, IDS[:40], range(34, 40)), abs=1e-4)
     with pytest.raises(ModelError, match="differs from its own"):
         trace(model, answered(IDS))
+
+
+@pytest.mark.parametrize("keep", ["inputs", "all"])
+def test_a_tape_that_grows_past_the_short_rotary_range_is_run_again(keep):
+    model = pair("phi3")[1]
+    tape = Tape(model.network, LONG, keep)
+    feed(tape, IDS[:30])
+    feed(tape, IDS[30:])
+    grown, whole = trace(model, Response(answered(IDS), tape=tape), PLAIN), trace(model, answered(IDS), PLAIN)
+    assert_close(grown.credit.tokens, whole.credit.tokens, 1e-5)
+    del tape.ids[20:]
+    assert_close(model.network.logits(feed(tape, IDS[20:25])), their_logits(pair("phi3")[0], IDS[:25])[20:])
+
+
+@pytest.mark.parametrize("family", ["mixtral", "olmo2", "granite"])
+def test_each_embeddings_credit_is_autograds_on_the_frozen_model(family):
+    "A sum can be right while its parts are wrong, so the parts are checked on the model's own modules."
+    hf, ids, seen = random_hf(family), IDS[:30], []
+
+    def frozen_norm(module, args, out):
+        return (
+            args[0]
+            * args[0].square().mean(-1, keepdim=True).add(module.variance_epsilon).rsqrt().detach()
+            * module.weight
+        )
+
+    for name, module in hf.named_modules():
+        if name.endswith("norm"):
+            module.register_forward_hook(frozen_norm)
+        if name.endswith(("q_proj", "k_proj")):
+            module.register_forward_hook(lambda module, args, out: out.detach())
+        if name.endswith("mlp.gate"):
+            module.register_forward_hook(lambda module, args, out: tuple(part.detach() for part in out))
+        if name.endswith("act_fn"):
+            module.register_forward_hook(lambda module, args, out: args[0] * args[0].sigmoid().detach())
+        if name.endswith(".mlp"):  # a product of two factors, each of which gets half
+            module.register_forward_hook(lambda module, args, out: (out + out.detach()) / 2)
+    hf.get_input_embeddings().register_forward_hook(lambda module, args, out: seen.append(out))
+    logits = hf(torch.tensor([ids])).logits[0]
+    target = (logits - logits.mean(-1, keepdim=True))[range(23, 29), ids[24:]].sum()
+    expected = (seen[0] * torch.autograd.grad(target, seen)[0]).sum(-1)[0].detach()
+    assert_close(trace(pair(family)[1], answered(ids), PLAIN).credit.embedding, expected)
+
+
+def test_a_feature_graph_of_experts_is_refused():
+    with pytest.raises(InputError, match="without experts"):
+        trace(pair("mixtral")[1], answered(IDS), Method(graph="feature"))
+
+
+@pytest.mark.parametrize(
+    ("model_type", "changes", "cause"),
+    [
+        ("llama", {"quantization_config": {"quant_method": "awq"}}, "quantised"),
+        ("llama", {"rope_parameters": _DYNAMIC}, "rotary frequencies"),
+        ("cohere", {"hidden_size": 32}, "can't trace"),
+        ("mamba", {}, "can't trace"),
+        ("starcoder2", {"hidden_size": 32}, "can't load"),  # it would be traced, and only lacks its weights
+    ],
+)
+def test_a_model_is_refused_from_its_configuration_alone(tmp_path, model_type, changes, cause):
+    transformers.AutoConfig.for_model(model_type, **SIZES | changes).save_pretrained(tmp_path)
+    with pytest.raises(ModelError, match=cause):
+        load_model(tmp_path)
+
+
+@pytest.mark.parametrize("model_type", ["cohere", "mamba"])
+def test_a_model_that_cannot_be_traced_still_generates(tmp_path, model_type):
+    (hf := other(model_type)).save_pretrained(tmp_path)
+    ids, written = IDS[:9], []
+
+    def greedy(logits):
+        written.append(int(logits.argmax()))
+        return written[-1:] if len(written) < 4 else []
+
+    jobs = {0: Job(np.array(ids), 13, greedy)}
+    assert list(decode_plainly(load_generator(tmp_path).hf, jobs)) == [(0, None)]
+    assert written == their_logits(hf, ids + written)[8:-1].argmax(-1).tolist()

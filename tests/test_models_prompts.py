@@ -6,7 +6,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from rag_circuits.core.errors import InputError, ModelError
-from rag_circuits.core.example import Example, Passage, Turn
+from rag_circuits.core.example import Example, OwnPrompt, Passage, Turn
 from rag_circuits.core.prompt import Prompt, Region
 from rag_circuits.models.prompts import MARKER, Style, build_prompt
 
@@ -172,9 +172,23 @@ def test_a_template_that_drops_the_system_message_gets_it_in_the_first_turn(chat
     assert spelled(chat_tokenizer, prompt, Region.SYSTEM) == "Be brief."
 
 
+def test_an_agents_turns_fit_a_template_that_wants_them_to_alternate(tokenizers):
+    turns = [
+        ("system", "Be brief."),
+        ("user", "Which river?"),
+        ("user", "Quickly."),
+        ("assistant", "Searching."),
+    ]
+    sent = OwnPrompt((*turns, ("tool", "Tarnwick is on the Dessel.")))
+    example = Example("1", "Which river?", (Passage("Tarnwick is on the Dessel."),), prompt=sent)
+    prompt = build_prompt(tokenizers["no system role"], example)
+    assert all(text in prompt.text for _, text in turns)
+    assert prompt.text_of(Region.PASSAGE).strip() == "Tarnwick is on the Dessel."
+
+
 def test_refusals(tokenizers):
-    with pytest.raises(InputError, match="roles must alternate"):
-        build_prompt(tokenizers["no system role"], replace(EXAMPLE, history=HISTORY[:1]))
+    with pytest.raises(InputError, match="never"):
+        build_prompt(with_template(tokenizers["chat"], "{{ raise_exception('never') }}"), EXAMPLE)
     with pytest.raises(InputError, match="empty"):
         build_prompt(tokenizers["chat"], replace(EXAMPLE, answer=" \n"))
     with pytest.raises(ModelError, match="tokenizer"):

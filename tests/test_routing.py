@@ -10,6 +10,7 @@ from rag_circuits.core.errors import InputError
 from rag_circuits.core.example import Example, Passage
 from rag_circuits.core.graph_files import row_graph
 from rag_circuits.core.prompt import Control, Prompt, Region
+from rag_circuits.data.questions import load_questions
 from rag_circuits.detection.features import observe
 from rag_circuits.metrics.routing import (
     ROUTED,
@@ -24,7 +25,7 @@ from rag_circuits.metrics.routing import (
 from rag_circuits.metrics.structure import graph_metrics
 from rag_circuits.models.generation import Response
 from rag_circuits.models.prompts import Style, build_prompt
-from rag_circuits.study.control import Arm, measure_arms
+from rag_circuits.study.control import Arm, best_factors, measure_arms, measure_factors
 from rag_circuits.study.results import load_results, save_results
 from rag_circuits.study.survey import routing_of, survey
 from rag_circuits.tracing.method import Method
@@ -141,3 +142,17 @@ def test_a_survey_keeps_its_graphs_and_no_text(tiny_chat, tmp_path, method):
     np.testing.assert_allclose(graph.edges["weight"], traced.graph.edges["weight"], rtol=2e-3)
     assert set(row["node_index"]) == {-1} and "Dessel" not in str(row)
     assert row["pruned"][0]["edges"] < row["edges"]
+
+
+def test_a_control_is_scored_as_a_fresh_pass_would_score_it(tiny_chat, empty_cache):
+    examples = load_questions("chains", split="dev", n=1, passages=6)
+    rows = measure_factors(tiny_chat, examples, Style())
+    chosen = best_factors(rows)
+    answered = build_prompt(
+        tiny_chat.tokenizer, replace(examples[0], answer=examples[0].gold), Style(control=chosen)
+    )
+    changed = rows.query("not (question == context == guidance == 1)")["log_prob"]
+    assert len(changed) == 26 and changed.nunique() > 20
+    assert trace(tiny_chat, answered, Method(target="response")).log_prob == pytest.approx(
+        changed.max(), abs=1e-3
+    )

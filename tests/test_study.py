@@ -84,6 +84,13 @@ def test_rows_are_labelled_and_hold_no_text(tiny_chat, calls, tmp_path):
     save_results(rows, str(tmp_path), "toy")
     loaded = load_results(str(tmp_path / "results"), "to*")
     assert not any(word in loaded.to_csv() + str(loaded.attrs) for word in ("Dessel", "river", "Aul"))
+    said = pd.read_json(tmp_path / "answers" / "toy.jsonl", lines=True)
+    assert said.loc[1, ["question", "gold", "response", "correct"]].tolist() == [
+        EXAMPLES[1].question,
+        "Dessel",
+        "Aul",
+        False,
+    ]
     assert "a run of your own" in describe_source(loaded, "results")
     with pytest.raises(InputError, match="no rows named other"):
         load_results(str(tmp_path / "results"), "other")

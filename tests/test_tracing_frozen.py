@@ -40,7 +40,7 @@ each_case = pytest.mark.parametrize(
 
 
 @cache
-def case(family, basis):
+def case(family, basis, for_shares=False):
     "The frozen model, and a function that traces the same prompt with every edge."
     model, options = pair(family)[1], BASES[basis]
     weights, transcoders = random_transcoders(model, **options) if options else (None, None)
@@ -53,7 +53,8 @@ def case(family, basis):
         )
         return trace(model, answered(IDS), method, transcoders=transcoders)
 
-    return Frozen(model.bridge, [IDS], weights=weights, reads=options and options["reads"]), traced
+    reads = options and options["reads"]
+    return Frozen(model.bridge, [IDS], weights=weights, reads=reads, for_shares=for_shares), traced
 
 
 def node(graph, kind, position, layer=-1):
@@ -72,7 +73,7 @@ def change(frozen, edits, hold_units=False):
 
 @every_pair
 def test_token_credits(family, basis):
-    (frozen, traced), hf = case(family, basis), pair(family)[0]
+    (frozen, traced), hf = case(family, basis, True), pair(family)[0]
     assert_close(frozen.clean["logits"][0], centred_logits(hf, IDS), 2e-5)
     credit, theirs = traced().credit, frozen.credits(SPAN)
     assert credit.tokens.sum() == pytest.approx(span_value(hf, IDS, SPAN), rel=1e-4, abs=1e-4)
@@ -107,7 +108,9 @@ def test_flow_predicts_a_scaled_embedding_and_a_removed_pattern_entry(family, ba
     frozen, traced = case(family, basis)
     found = traced()
     position = int(np.abs(found.credit.embedding[:-7]).argmax())
-    moved = frozen.terms(change(frozen, {"embedding": scaled(3.0, position)}), SPAN).sum()
+    moved = frozen.terms(
+        change(case(family, basis, True)[0], {"embedding": scaled(3.0, position)}), SPAN
+    ).sum()
     assert moved == pytest.approx(2 * found.credit.embedding[position], rel=1e-3, abs=1e-5)
     edges = found.unpruned.edges[~found.unpruned.edges["residual"]]
     edge = edges[np.abs(edges["weight"]).argmax()]
@@ -205,7 +208,7 @@ def test_pass_back_equals_handing_credit_on_from_the_last_position(family, basis
         ids.append(int(logits.argmin() if i == 3 else logits.argmax()))
     options, span = BASES[basis], list(range(70, 80))
     coders, transcoders = random_transcoders(model, **options) if options else (None, None)
-    frozen = Frozen(model.bridge, [ids], weights=coders, reads=options and options["reads"])
+    frozen = Frozen(model.bridge, [ids], weights=coders, reads=options and options["reads"], for_shares=True)
     logits, weights = frozen.terms(frozen.clean, span), torch.tensor([0.0] * 8 + [1.0] * 2)
     chosen = [i for i in range(10) if logits[i] >= 1]
     assert 3 not in chosen

@@ -1,5 +1,6 @@
 """Tiny random models of each architecture, with every option switched on, and prompts of random tokens."""
 
+from copy import deepcopy
 from functools import cache
 
 import numpy as np
@@ -59,6 +60,32 @@ FAMILIES = {
     "gemma3_text": {**_GEMMA, "final_logit_softcapping": 2.0, "rope_parameters": _TWO_TABLES},
     "gpt2": {**_GPT2, "scale_attn_by_inverse_layer_idx": True},
 }
+_LONG_ROPE = {
+    "rope_type": "longrope",
+    "rope_theta": 500.0,
+    "partial_rotary_factor": 0.75,
+    "short_factor": [1.0, 1.3, 1.7],
+    "long_factor": [1.5, 4.0, 9.0],
+    "original_max_position_embeddings": 40,
+}
+_MULTIPLIERS = {"embedding_multiplier": 3.0, "residual_multiplier": 0.6, "attention_multiplier": 0.2}
+_EXPERTS = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 16, "mlp_only_layers": [1]}
+# These differ from a family above in a few parts, so only the tests of those parts run on them.
+RELATIVES = {
+    "smollm3": {**SIZES, "no_rope_layers": [1, 0, 1], "use_sliding_window": True, "sliding_window": 37},
+    "mistral": {**SIZES, "sliding_window": 37},
+    "phi3": {
+        **SIZES,
+        "hidden_size": 32,
+        "rope_parameters": _LONG_ROPE,
+        "original_max_position_embeddings": 40,
+        "sliding_window": 90,
+    },
+    "granite": {**SIZES, **_MULTIPLIERS, "logits_scaling": 2.5, "mlp_bias": True, "attention_bias": True},
+    "olmo2": {**SIZES, "attention_bias": True},
+    "mixtral": {**SIZES, "sliding_window": 37, "num_local_experts": 4, "num_experts_per_tok": 2},
+    "qwen3_moe": {**SIZES, **_EXPERTS, "use_sliding_window": True, "sliding_window": 37},
+}
 
 
 @torch.no_grad()
@@ -73,7 +100,9 @@ def randomise(hf, seed=0):
 
 def random_hf(model_type, **changes):
     "A plain Hugging Face model with eager attention."
-    config = AutoConfig.for_model(model_type, **{**FAMILIES.get(model_type, SIZES), **changes})
+    config = AutoConfig.for_model(
+        model_type, **{**deepcopy((FAMILIES | RELATIVES).get(model_type, SIZES)), **changes}
+    )
     return randomise(AutoModelForCausalLM.from_config(config, attn_implementation="eager"))
 
 
@@ -109,7 +138,7 @@ def centred_logits(hf, ids):
         lambda module, args, out: seen.append(out[0].clone())
     ):
         hf(torch.tensor([ids]), use_cache=False)
-    return seen[0] - seen[0].mean(-1, keepdim=True)
+    return (seen[0] - seen[0].mean(-1, keepdim=True)) / getattr(hf.config, "logits_scaling", 1)
 
 
 def log_probs(network, ids, positions):

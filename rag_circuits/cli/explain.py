@@ -99,18 +99,19 @@ def _count(log: Path, records: Spool, settings: Settings, tokenizer: Any, window
         counts["longest"] = max(counts["longest"], len(prompt) + written)
     return counts
 
-# %% ../../nbs/api/cli/explain.ipynb #b82545dd
+# %% ../../nbs/api/cli/explain.ipynb #a6bec1bb
 def _dry_run(args: Namespace, records: Spool, settings: Settings) -> int:
     "Print the estimates, and return 1 if any record would fail."
     from rag_circuits.models.entailment import ENTAILER_BYTES
     from rag_circuits.models.generation import batch_bytes
     from rag_circuits.models.hub import ENTAILMENT_MODEL, describe_model, download_bytes
-    from rag_circuits.models.loading import DEFAULT_MODEL, DTYPES, choose_device
+    from rag_circuits.models.loading import DEFAULT_MODEL, DTYPES, choose_device, require_traceable
     from rag_circuits.models.network import fastest_dtype
     from rag_circuits.tracing.memory import BASE_BYTES, flow_memory, seconds_per_token
 
     name, device, method = args.model or DEFAULT_MODEL, choose_device(args.device), settings.trace_method
     dtype, (config, tokenizer) = DTYPES.get(args.dtype) or fastest_dtype(device), describe_model(name)
+    require_traceable(name)
     text = config.get_text_config()
     counts = _count(
         args.log, records, settings, tokenizer, getattr(text, "max_position_embeddings", None) or 10**9

@@ -64,7 +64,7 @@ def choose_routes(
     partial = all_or_nothing & (rows["passage_coverage"] < 1)
     return np.select([escalate, partial], ["escalated", "closed"], "vanilla")
 
-# %% ../../nbs/api/escalation/pipeline.ipynb #0a95c329
+# %% ../../nbs/api/escalation/pipeline.ipynb #73a8ac36
 @dataclass(frozen=True)
 class Routed:
     "A pipeline's answer, and how it was reached."
@@ -80,9 +80,9 @@ def _as_chat(model: Any) -> Chat:
     if hasattr(model, "complete"):
         return model  # type: ignore[no-any-return]
     from rag_circuits.models.chat import LocalChat
-    from rag_circuits.models.loading import Model, load_model
+    from rag_circuits.models.loading import LanguageModel, load_generator
 
-    return LocalChat(model if isinstance(model, Model) else load_model(model))
+    return LocalChat(model if isinstance(model, LanguageModel) else load_generator(model))
 
 # %% ../../nbs/api/escalation/pipeline.ipynb #5f1251ce
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@
 __all__ = ['Messages', 'Request', 'Reply', 'Chat', 'without_thinking', 'ask', 'LocalChat', 'Query', 'Answer', 'read_answer',
            'answer', 'brief']
 
-# %% ../../nbs/api/models/chat.ipynb #a4c0562e
+# %% ../../nbs/api/models/chat.ipynb #d8498006
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
@@ -22,7 +22,7 @@ from ..runs.store import Store, make_key
 if TYPE_CHECKING:  # only a local model needs torch, so it is imported where it is used
     from torch import Generator, Tensor
 
-    from rag_circuits.models.loading import Model
+    from rag_circuits.models.loading import LanguageModel
 
 # %% ../../nbs/api/models/chat.ipynb #9743a311
 Messages = tuple[tuple[str, str], ...]  # each one's role and text, starting with a system message
@@ -97,11 +97,11 @@ def _pick(logits: "Tensor", temperature: float, random: "Generator") -> int:
         return int(logits.argmax())
     return int((logits / temperature).softmax(-1).cpu().multinomial(1, generator=random))
 
-# %% ../../nbs/api/models/chat.ipynb #11effb26
+# %% ../../nbs/api/models/chat.ipynb #e64c000e
 class _ReplyRules:
     "Picks the tokens of one reply."
 
-    def __init__(self, model: "Model", request: Request, ends: set[int]) -> None:
+    def __init__(self, model: "LanguageModel", request: Request, ends: set[int]) -> None:
         import torch
 
         self.tokenizer, self.request, self.ends = model.tokenizer, request, ends
@@ -147,19 +147,19 @@ class _ReplyRules:
         tokens = list(zip(pieces, self.log_probs, strict=True))
         return Reply(without_thinking("".join(pieces)), tokens, self.choices, self.cut_off)
 
-# %% ../../nbs/api/models/chat.ipynb #8d76d8ca
+# %% ../../nbs/api/models/chat.ipynb #ba8c5c23
 _BATCH_BYTES, _KEPT_BYTES = 2.5e9, 1.6e9  # for the keys and values of running and of finished sequences
 
 
 class LocalChat:
     "Answers requests with a loaded model."
 
-    def __init__(self, model: "Model") -> None:
+    def __init__(self, model: "LanguageModel") -> None:
         from rag_circuits.models.generation import PrefixCache
 
         self.model, self._cache = model, PrefixCache(_KEPT_BYTES)
 
-    def __reduce__(self) -> tuple[type, tuple["Model"]]:
+    def __reduce__(self) -> tuple[type, tuple["LanguageModel"]]:
         return LocalChat, (self.model,)
 
     @property
@@ -169,7 +169,8 @@ class LocalChat:
 
     def complete(self, requests: Sequence[Request]) -> Iterator[tuple[int, Reply]]:
         "Yield each request's index and reply, as it finishes."
-        from rag_circuits.models.generation import Job, decode, end_tokens
+        from rag_circuits.models.generation import Job, decode, decode_plainly, end_tokens
+        from rag_circuits.models.loading import Model
 
         ends, jobs = end_tokens(self.model), {}
         rules = [_ReplyRules(self.model, request, ends) for request in requests]
@@ -179,7 +180,12 @@ class LocalChat:
                 jobs[n] = Job(ids, len(ids) + rules[n].most, rules[n].choose)
             except InputError as error:
                 yield n, Reply(problem=str(error))
-        for n, found in decode(self.model.network, jobs, self._cache, budget=_BATCH_BYTES):
+        finished = (
+            decode(self.model.network, jobs, self._cache, budget=_BATCH_BYTES)
+            if isinstance(self.model, Model)
+            else decode_plainly(self.model.hf, jobs)
+        )
+        for n, found in finished:
             yield n, Reply(problem=str(found)) if isinstance(found, InputError) else rules[n].reply()
 
 # %% ../../nbs/api/models/chat.ipynb #7c9f0f84

@@ -4,9 +4,10 @@
 
 # %% auto #0
 __all__ = ['Keep', 'KEEP_ALL_BELOW', 'by_key_head', 'strip_rows', 'pattern_strips', 'attend', 'LayerState', 'tape_bytes',
-           'what_to_keep', 'require_window', 'KeyValueCache', 'Tape', 'feed', 'step', 'record', 'record_prompt']
+           'what_to_keep', 'too_long', 'require_window', 'KeyValueCache', 'Tape', 'feed', 'step', 'record',
+           'record_prompt']
 
-# %% ../../nbs/api/models/forward.ipynb #1bd46a94
+# %% ../../nbs/api/models/forward.ipynb #6d1f7b6c
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, fields, replace
 from itertools import accumulate
@@ -19,7 +20,7 @@ from torch.nn import functional as F
 from ..core.errors import InputError
 from ..core.prompt import Prompt
 from .control import Rules, layer_rules, log_factors
-from .network import Attention, Block, Network
+from .network import Attention, Block, Network, Norm
 
 # %% ../../nbs/api/models/forward.ipynb #263e88d6
 def by_key_head(x: Tensor, key_heads: int) -> Tensor:
@@ -89,7 +90,7 @@ def attend(
         z[strip] = torch.bmm(pattern, v[:, seen]).view(q.shape[1], -1, q.shape[2]).transpose(0, 1)
     return z.view(rows, -1)
 
-# %% ../../nbs/api/models/forward.ipynb #2e36dea1
+# %% ../../nbs/api/models/forward.ipynb #571b7cd0
 @dataclass(frozen=True, eq=False)
 class LayerState:
     "What one block computed. Every tensor has a row for each position."
@@ -104,23 +105,37 @@ class LayerState:
     up: Tensor | None
     mlp_post_scale: Tensor | None
     mlp_out: Tensor  # what the MLP adds to the stream
+    chosen: Tensor | None  # in a mixture, each position's experts
+    mixing: Tensor | None  # and their weights
     first: int = 0  # the position of the first row
 
 
 def _rotated(x: Tensor, cos: Tensor, signed_sin: Tensor) -> Tensor:
+    if (width := cos.shape[-1]) < x.shape[-1]:  # only the first part of each head is rotated
+        return torch.cat([_rotated(x[..., :width], cos, signed_sin), x[..., width:]], -1)
     return torch.addcmul(x * cos, x.roll(x.shape[-1] // 2, -1), signed_sin)
 
 
-def _rotations(network: Network, positions: Tensor) -> dict[str | None, tuple[Tensor, Tensor]]:
+def _rotations(network: Network, spans: Sequence[range]) -> dict[str | None, tuple[Tensor, Tensor]]:
+    "Each rotary table at these positions. A span is the end of one sequence."
     tables: dict[str | None, tuple[Tensor, Tensor]] = {}
+    together = [[t for span in spans for t in span]] if network.stretch_after is None else map(list, spans)
+    calls = [torch.tensor(positions, device=network.device) for positions in together]
     for name in {block.attention.rotary for block in network.blocks}:
         if name is not None:
-            cos, sin = (x.to(network.dtype, copy=True)[:, None] for x in network.rotate(positions, name))
+            parts = zip(*(network.rotate(positions, name) for positions in calls), strict=True)
+            cos, sin = (torch.cat(part).to(network.dtype)[:, None] for part in parts)
             sin[..., : sin.shape[-1] // 2].neg_()
             tables[name] = cos, sin
     return tables
 
-# %% ../../nbs/api/models/forward.ipynb #5cd3c8fc
+# %% ../../nbs/api/models/forward.ipynb #e1f524ac
+def _by_head(x: Tensor, head_dim: int, norm: Norm | None) -> Tensor:
+    "Split rows into heads, after a norm that is as wide as one head or as all of them."
+    normed = x if norm is None else norm(x.view(len(x), -1, len(norm.gain)))[0]
+    return normed.view(len(x), -1, head_dim)
+
+
 def _run_block(
     block: Block,
     x: Tensor,
@@ -130,22 +145,31 @@ def _run_block(
     "Run one block on the rows of `x`. `mix` turns queries, keys and values into the heads' outputs."
     attention, mlp = block.attention, block.mlp
     h, attention_scale = attention.norm(x)
-    q, k, v = (f(h).view(len(x), -1, attention.head_dim) for f in (attention.q, attention.k, attention.v))
-    if attention.q_norm and attention.k_norm:
-        q, k = attention.q_norm(q)[0], attention.k_norm(k)[0]
+    q, k, v = (
+        _by_head(linear(h), attention.head_dim, norm)
+        for linear, norm in (
+            (attention.q, attention.q_norm),
+            (attention.k, attention.k_norm),
+            (attention.v, None),
+        )
+    )
     if rotation:
         q, k = _rotated(q, *rotation), _rotated(k, *rotation)
     out = attention.o(mix(q, k, v))
     out, attention_post = attention.post_norm(out) if attention.post_norm else (out, None)
     x_mid = out.add_(x)
     h, mlp_scale = mlp.norm(x_mid)
+    mixing, chosen = mlp.router.choose(h)[1:] if mlp.router else (None, None)
+    mlp = mlp.routed(chosen, mixing)
     pre, up = mlp.pre(h), mlp.up(h) if mlp.up else None
     neurons = mlp.activation.function(pre)
     out = mlp.down(neurons if up is None else neurons.mul_(up))
     out, mlp_post = mlp.post_norm(out) if mlp.post_norm else (out, None)
-    return LayerState(x, attention_scale, q, attention_post, x_mid, mlp_scale, pre, up, mlp_post, out)
+    return LayerState(
+        x, attention_scale, q, attention_post, x_mid, mlp_scale, pre, up, mlp_post, out, chosen, mixing
+    )
 
-# %% ../../nbs/api/models/forward.ipynb #492d7871
+# %% ../../nbs/api/models/forward.ipynb #abe2cf8a
 Keep = Literal["cache", "inputs", "all"]
 KEEP_ALL_BELOW = 2e9  # bytes
 
@@ -153,7 +177,7 @@ KEEP_ALL_BELOW = 2e9  # bytes
 def tape_bytes(network: Network, tokens: int, keep: Keep) -> int:
     "The memory that a tape of this many tokens takes."
     attention, mlp = network.blocks[0].attention, network.blocks[0].mlp
-    (heads, width), (neurons, _) = attention.q.weight.shape, mlp.pre.weight.shape
+    (heads, width), neurons = attention.q.weight.shape, mlp.neurons
     extra = {"cache": 0, "inputs": width, "all": 3 * width + heads + neurons * (2 if mlp.up else 1)}[keep]
     return (2 * len(attention.k.weight) + extra) * len(network.blocks) * tokens * network.dtype.itemsize
 
@@ -162,13 +186,16 @@ def what_to_keep(network: Network, tokens: int) -> Keep:
     "What a tape should record for tracing: everything if that is small, else only the blocks' inputs."
     return "all" if tape_bytes(network, tokens, "all") < KEEP_ALL_BELOW else "inputs"
 
-# %% ../../nbs/api/models/forward.ipynb #bb355a42
+# %% ../../nbs/api/models/forward.ipynb #1b73957a
+def too_long(tokens: int, window: int) -> InputError:
+    "The error for a sequence that does not fit a model's context window."
+    return InputError(f"the prompt and answer need {tokens:,} tokens; the model's window is {window:,}")
+
+
 def require_window(network: Network, tokens: int) -> None:
     "Raise `InputError` if a sequence of this many tokens does not fit the model's context window."
     if tokens > network.window:
-        raise InputError(
-            f"the prompt and answer need {tokens:,} tokens; the model's window is {network.window:,}"
-        )
+        raise too_long(tokens, network.window)
 
 
 class KeyValueCache:
@@ -183,6 +210,7 @@ class KeyValueCache:
             list(torch.empty(shape, dtype=network.dtype, device=network.device)) for _ in "kv"
         )
         self.ids: list[int] = []
+        self.stretched = False  # whether they were run with the rotary frequencies of a long sequence
         self.rules: Sequence[Rules] = [()] * layers  # each layer's attention control
 
     def follow(self, prompt: Prompt) -> Self:
@@ -198,7 +226,7 @@ class KeyValueCache:
         "Start from the first `length` positions of another cache."
         for ours, theirs in zip(self.keys + self.values, other.keys + other.values, strict=True):
             ours[:, :length] = theirs[:, :length]
-        self.ids = other.ids[:length]
+        self.ids, self.stretched = other.ids[:length], other.stretched
 
     def cache_copy(self, room: int = 0) -> "Tape":
         "A copy to rewind or continue, with `room` for more tokens. It records nothing."
@@ -221,7 +249,7 @@ def _joined_states(chunks: list[LayerState], start: int) -> dict[str, Any]:
     parts = {f.name: [getattr(chunk, f.name) for chunk in chunks] for f in fields(LayerState)[:-1]}
     return {name: None if part[0] is None else _joined(part, start) for name, part in parts.items()}
 
-# %% ../../nbs/api/models/forward.ipynb #7b76cec8
+# %% ../../nbs/api/models/forward.ipynb #cc64fa30
 class Tape(KeyValueCache):
     "One sequence's key-value cache, and what each block computed for it."
 
@@ -258,7 +286,7 @@ class Tape(KeyValueCache):
             recorded = [chunk[layer] for chunk in self.states]
             return LayerState(**_joined_states(recorded, start - self.first), first=start)
         block, (k, v) = self.network.blocks[layer], self.cache(layer)
-        rotations = _rotations(self.network, torch.arange(start, len(self.ids), device=k.device))
+        rotations = _rotations(self.network, [range(start, len(self.ids))])
         state = _run_block(
             block,
             self.stream(layer, start),
@@ -275,7 +303,7 @@ class Tape(KeyValueCache):
         ):
             yield rows, seen, pattern.view(q.shape[1], -1, pattern.shape[-1])
 
-# %% ../../nbs/api/models/forward.ipynb #4c05d091
+# %% ../../nbs/api/models/forward.ipynb #e8513414
 @torch.no_grad()
 def _advance(tapes: Sequence[Tape], chunks: Sequence[Sequence[int]], record: bool) -> Tensor:
     network, sizes = tapes[0].network, [len(chunk) for chunk in chunks]
@@ -283,7 +311,7 @@ def _advance(tapes: Sequence[Tape], chunks: Sequence[Sequence[int]], record: boo
     ids, positions = (
         torch.tensor([i for part in parts for i in part], device=network.device) for parts in (chunks, spans)
     )
-    x, rotations = network.embed(ids, positions), _rotations(network, positions)
+    x, rotations = network.embed(ids, positions), _rotations(network, spans)
     streams, states = [x], []
 
     def mix(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -309,14 +337,26 @@ def _advance(tapes: Sequence[Tape], chunks: Sequence[Sequence[int]], record: boo
         tapes[0].states.append(states)
     return x
 
-# %% ../../nbs/api/models/forward.ipynb #c5d60f30
+# %% ../../nbs/api/models/forward.ipynb #f70241cf
+def _to_run(tape: Tape, ids: Sequence[int]) -> Sequence[int]:
+    "The tokens to run in order to add `ids`. Past a length, Phi-3 rotates every position differently."
+    limit, before = tape.network.stretch_after, tape.stretched
+    tape.stretched = limit is not None and len(tape.ids) + len(ids) > limit
+    if tape.stretched == before or not tape.ids:
+        return ids
+    whole = [*tape.ids, *ids]
+    tape.ids, tape.streams, tape.states, tape.first = [], [], [], 0
+    return whole
+
+
 def feed(tape: Tape, ids: Sequence[int]) -> Tensor:
     "Run more tokens of one sequence, recording what the tape keeps. Returns their final residual stream."
-    return _advance([tape], [ids], record=tape.keep != "cache")
+    return _advance([tape], [_to_run(tape, ids)], record=tape.keep != "cache")[-len(ids) :]
 
 
 def step(tapes: Sequence[Tape], chunks: Sequence[Sequence[int]]) -> Tensor:
     "Decode a few tokens of each sequence, recording only the cache. Returns each one's next-token logits."
+    chunks = list(map(_to_run, tapes, chunks))
     ends = torch.tensor([len(chunk) for chunk in chunks]).cumsum(0) - 1
     return tapes[0].network.logits(_advance(tapes, chunks, record=False)[ends])
 

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['ACTIVATIONS', 'fastest_dtype', 'matmul', 'matmul_each', 'Linear', 'Norm', 'Activation', 'Attention', 'Mlp', 'Block',
-           'Network']
+           'Router', 'Network']
 
 # %% ../../nbs/api/models/network.ipynb #391854f4
 import platform
@@ -87,19 +87,21 @@ class Linear:
             return self
         return replace(self, packed=torch.ops.mkldnn._reorder_linear_weight(self.weight.contiguous(), 64))
 
-# %% ../../nbs/api/models/network.ipynb #ada7741d
+# %% ../../nbs/api/models/network.ipynb #87d85907
 @dataclass(frozen=True, eq=False)
 class Norm:
     "An RMS norm, or with `centre` a layer norm. It computes in float32."
 
     gain: Tensor
-    eps: float
+    eps: float | None  # None only multiplies by the gain: Granite's multiplier, or a norm that OLMo 2 lacks
     bias: Tensor | None = None
     centre: bool = False
 
     def normalise(self, x: Tensor) -> tuple[Tensor, Tensor]:
         "The normalised vector before the gain is applied, and the scale that normalised it."
         x = self._centred(x.float())
+        if self.eps is None:
+            return x.clone(), torch.ones_like(x[..., :1])
         scale = (
             torch.linalg.vector_norm(x, dim=-1, keepdim=True)
             .square_()
@@ -145,7 +147,7 @@ ACTIVATIONS = {
     "gelu_pytorch_tanh": _GELU_TANH,
 }
 
-# %% ../../nbs/api/models/network.ipynb #920bdc1b
+# %% ../../nbs/api/models/network.ipynb #419b9cd6
 @dataclass(frozen=True, eq=False)
 class Attention:
     "Causal attention. Several query heads may share a key and value head."
@@ -175,6 +177,19 @@ class Mlp:
     down: Linear
     activation: Activation
     post_norm: Norm | None = None
+    router: "Router | None" = None  # makes it a mixture, whose maps hold a matrix for each expert
+
+    @property
+    def neurons(self) -> int:
+        "How many neurons run at each position."
+        return self.pre.weight.shape[-2] * (self.router.top if self.router else 1)
+
+    def routed(self, chosen: Tensor | None, mixing: Tensor | None) -> Self:
+        "A mixture as a plain MLP, given each position's experts and their weights. Any other MLP is itself."
+        if chosen is None or mixing is None or self.up is None:
+            return self
+        pre, up = (_Routed(linear.weight, chosen=chosen) for linear in (self.pre, self.up))
+        return replace(self, pre=pre, up=up, down=_Routed(self.down.weight, chosen=chosen, mixing=mixing))
 
 
 @dataclass(frozen=True, eq=False)
@@ -184,7 +199,40 @@ class Block:
     attention: Attention
     mlp: Mlp
 
-# %% ../../nbs/api/models/network.ipynb #38b49660
+# %% ../../nbs/api/models/network.ipynb #e2580fa9
+@dataclass(frozen=True, eq=False)
+class Router:
+    "Chooses the experts for each position."
+
+    choose: Callable[[Tensor], tuple[Tensor, Tensor, Tensor]]  # to its logits, the weights and the experts
+    top: int  # how many it chooses
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class _Routed(Linear):
+    "A map into the neurons of each row's experts. With `mixing`, it is the map out of them."
+
+    chosen: Tensor  # (rows, experts chosen)
+    mixing: Tensor | None = None
+
+    def _through(self, x: Tensor, matrices: Tensor, into_neurons: bool) -> Tensor:
+        rows, top = self.chosen.shape
+        x = x[:, None].expand(rows, top, -1) if into_neurons else x.view(rows, top, -1)
+        out = matrices.new_empty(rows, top, matrices.shape[-1])
+        for expert in torch.unique(self.chosen).tolist():
+            own = self.chosen == expert
+            out[own] = matmul(x[own], matrices[expert])
+        if self.mixing is not None:
+            out *= self.mixing[..., None]
+        return out.flatten(1) if into_neurons else out.sum(1)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self._through(x, self.weight.mT, self.mixing is None)
+
+    def back(self, gradient: Tensor) -> Tensor:
+        return self._through(gradient, self.weight, self.mixing is not None)
+
+# %% ../../nbs/api/models/network.ipynb #275fba9e
 @dataclass(frozen=True, eq=False)
 class Network:
     "A decoder-only transformer, as the tracer sees it."
@@ -197,6 +245,7 @@ class Network:
     mean_unembed: Tensor  # the unembedding's mean row, in float32
     window: int  # the longest sequence that it takes
     softcap: float | None = None  # on the logits
+    stretch_after: int | None = None  # a longer sequence gets other rotary frequencies, at every position
 
     @property
     def dtype(self) -> torch.dtype:
@@ -205,6 +254,10 @@ class Network:
     @property
     def device(self) -> torch.device:
         return self.unembed.weight.device
+
+    @property
+    def has_experts(self) -> bool:
+        return any(block.mlp.router for block in self.blocks)
 
     def logits(self, residual: Tensor) -> Tensor:
         "Next-token logits from the last residual stream, in float32."

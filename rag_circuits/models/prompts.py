@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = ['PROMPT_VERSION', 'MARKER', 'Style', 'conversation_ids', 'follow_up', 'build_prompt']
 
-# %% ../../nbs/api/models/prompts.ipynb #e23ebc38
+# %% ../../nbs/api/models/prompts.ipynb #53c7b226
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -83,16 +84,22 @@ def _messages(example: Example, style: Style) -> list[tuple[str, list[Part]]]:
     earlier = [(role, [Part(text, Region.HISTORY)]) for role, text in turns]
     return [("system", [Part(system, Region.SYSTEM)]), *earlier, ("user", _ask(example, style))]
 
-# %% ../../nbs/api/models/prompts.ipynb #05ddeda5
+# %% ../../nbs/api/models/prompts.ipynb #1e145f2d
+def _in_turns(slots: list[dict[str, str]], as_user: Collection[str]) -> list[dict[str, str]]:
+    "The messages with these roles given to the user, and then neighbours of one role joined."
+    runs = groupby(slots, lambda slot: "user" if slot["role"] in as_user else slot["role"])
+    return [{"role": role, "content": "\n\n".join(slot["content"] for slot in run)} for role, run in runs]
+
+
 def _skeleton(tokenizer: Any, roles: list[str]) -> str:
     "The chat template's text for messages with these roles, with a placeholder for each message."
     slots = [{"role": role, "content": f"\ue000{i}\ue001"} for i, role in enumerate(roles)]
     if not tokenizer.chat_template:
         lines = [f"{slot['role'].title()}: {slot['content']}\n" for slot in slots]
         return f"{tokenizer.bos_token or tokenizer.eos_token or ''}{''.join(lines)}Assistant:"
-    folded = [{**slot, "content": f"{slots[0]['content']}\n\n{slot['content']}"} for slot in slots[1:2]]
+    others = {slot["role"] for slot in slots} - {"system", "assistant"}
     cause = "it leaves a message out"
-    for messages in (slots, folded + slots[2:]) if folded else (slots,):
+    for messages in (slots, _in_turns(slots, others), _in_turns(slots, {*others, "system"})):
         try:
             text: str = tokenizer.apply_chat_template(
                 messages,

@@ -5,12 +5,13 @@
 # %% auto #0
 __all__ = ['GRID', 'Arm', 'measure_arms', 'measure_factors', 'best_factors']
 
-# %% ../../nbs/api/study/control.ipynb #ea77c01b
+# %% ../../nbs/api/study/control.ipynb #eb8dc053
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from itertools import product
 from typing import Any, NamedTuple
 
+import numpy as np
 import pandas as pd
 
 from ..core.errors import InputError
@@ -22,6 +23,7 @@ from ..models.generation import Response
 from ..models.grading import Judge
 from ..models.loading import Model
 from ..models.prompts import Style
+from ..runs.rows import narrowed
 from .measure import measure
 from .survey import gold_response, routing_of
 from ..transcoders.sets import TranscoderSet
@@ -34,7 +36,7 @@ class Arm(NamedTuple):
     questions: int  # the first so many examples
     routed: int = 0  # how many of them also have their routing measured
 
-# %% ../../nbs/api/study/control.ipynb #bc8da4a3
+# %% ../../nbs/api/study/control.ipynb #bfc5e880
 def measure_arms(
     model: Model,
     examples: Sequence[Example],
@@ -77,7 +79,7 @@ def measure_arms(
         variant=variant,
     )
     rows.attrs["provenance"]["arms"] = {name: control and asdict(control) for control, name in names.items()}
-    return rows.drop(columns=rows.filter(like="routing_"))
+    return narrowed(rows, np.float16, rows.filter(like="routing_"))
 
 # %% ../../nbs/api/study/control.ipynb #56b15189
 GRID = tuple(Control(question=q, context=c, guidance=g) for q, c, g in product((0.5, 1.0, 2.0), repeat=3))

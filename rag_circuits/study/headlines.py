@@ -14,7 +14,7 @@ from ..stats.contrast import auroc
 from .blame import blame_table, sentence_table
 from .results import load_answers, load_results
 
-# %% ../../nbs/api/study/headlines.ipynb #aa6fc3d7
+# %% ../../nbs/api/study/headlines.ipynb #073ae6c2
 Headline = tuple[str, str]
 
 
@@ -59,10 +59,10 @@ def repair() -> Headline:
     return (
         f"fixes {always['fixed']} of {always['N']} answers and breaks {always['broken']}, "
         f"a gain in accuracy of {always['gain in accuracy']:+.2f}",
-        f"{chosen['gain in accuracy']:+.2f} where a linear detector's risk chooses",
+        f"{chosen['gain in accuracy']:+.2f} where the risk chooses",
     )
 
-# %% ../../nbs/api/study/headlines.ipynb #d652836c
+# %% ../../nbs/api/study/headlines.ipynb #11089037
 def structure() -> Headline:
     "Whether correct answers have denser graphs."
     rows = load_results("", "structure_*")
@@ -74,12 +74,14 @@ def structure() -> Headline:
 
 
 def detector() -> Headline:
-    "The graph transformer, beside our linear detector."
-    scores = load_results("", "detection").query("detector in ['graph transformer', 'ours']")
-    areas = detector_table(scores, "folds").set_index("detector")["mean"]
+    "The graph transformer, beside the six metrics and our linear detector on the same split."
+    compared = ["graph transformer", "six metrics", "ours"]
+    scores = load_results("", "detection")
+    areas = detector_table(scores[scores["detector"].isin(compared)], "halves").set_index("detector")["mean"]
     return (
         f"an AUROC of {areas['graph transformer']:.2f}",
-        f"{areas['ours']:.2f} for a linear detector of ours",
+        f"{areas['six metrics']:.2f} for the six metrics alone, "
+        f"and {areas['ours']:.2f} for a linear detector of ours",
     )
 
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Measurement', 'measure', 'open_chat', 'question_columns', 'Asker']
 
-# %% ../../nbs/api/study/measure.ipynb #c8eb3fcf
+# %% ../../nbs/api/study/measure.ipynb #2552c3d9
 import hashlib
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -24,7 +24,7 @@ from ..models.chat import Answer, Chat, LocalChat
 from ..models.endpoint import Endpoint
 from ..models.generation import Response, Tracing
 from ..models.grading import JUDGE_VERSION, Judge, contains, token_f1
-from ..models.loading import Model, load_model
+from ..models.loading import Model, load_generator
 from ..models.prompts import PROMPT_VERSION, Style
 from ..runs.executors import Executor, chunked, spread
 from ..runs.map import progress, run_map
@@ -162,12 +162,12 @@ def measure(
     }
     return rows
 
-# %% ../../nbs/api/study/measure.ipynb #31b19ef4
+# %% ../../nbs/api/study/measure.ipynb #b08db7bc
 def open_chat(model: str, endpoint: str = "", dtype: str = "") -> Chat:
     "Open `model` at an OpenAI-compatible endpoint, or load it on this machine if `endpoint` is empty."
     if endpoint:
         return Endpoint(model, endpoint, key_variable="ENDPOINT_API_KEY")
-    return LocalChat(load_model(model, dtype=dtype or None))
+    return LocalChat(load_generator(model, dtype=dtype or None))
 
 
 def question_columns(example: Example) -> dict[str, Any]:

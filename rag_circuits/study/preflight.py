@@ -6,7 +6,7 @@
 __all__ = ['PASSES', 'models_of', 'Requirements', 'requirements_of', 'unmet', 'fetch', 'prompt_tokens', 'passes_of', 'shape_of',
            'memory_of']
 
-# %% ../../nbs/api/study/preflight.ipynb #6e8373ea
+# %% ../../nbs/api/study/preflight.ipynb #ae82ce99
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -17,13 +17,14 @@ from urllib.parse import urlsplit
 from ..core.errors import InputError, ModelError
 from ..data.benchmarks import BENCHMARKS, benchmark_files
 from ..data.labelled import load_ragtruth
+from ..data.questions import DATASETS, load_dataset
 from ..models.hub import ENTAILMENT_MODEL, describe_model, fetch_model, unavailable
 from .profiles import Step
 
 if TYPE_CHECKING:
     import torch
 
-# %% ../../nbs/api/study/preflight.ipynb #adf9ac8d
+# %% ../../nbs/api/study/preflight.ipynb #39b3a674
 def models_of(step: Step) -> list[str]:
     "The language models that a notebook loads on this machine."
     own = step.settings
@@ -40,6 +41,7 @@ class Requirements:
     benchmarks: tuple[str, ...]
     ragtruth: bool
     judges: tuple[tuple[str, str], ...]  # the model and address of each one that is not on this machine
+    files: tuple[str, ...] = ()  # of the user's own questions
 
 
 _CHECKING = ("risk", "diagnosis", "repair", "verdicts")  # these load the entailment model
@@ -66,9 +68,10 @@ def requirements_of(steps: Sequence[Step]) -> Requirements:
         tuple(name for name in BENCHMARKS if name in {n.removeprefix("mix-") for n in named}),
         any(own.get("ragtruth") for own in each),
         tuple(dict.fromkeys(remote)),
+        tuple(dict.fromkeys(name for name in named if name and name not in DATASETS)),
     )
 
-# %% ../../nbs/api/study/preflight.ipynb #3d141af4
+# %% ../../nbs/api/study/preflight.ipynb #fd7a845f
 def _judge_problem(judge: str, address: str) -> Iterator[str]:
     from rag_circuits.models.endpoint import Endpoint
 
@@ -84,6 +87,7 @@ def unmet(required: Requirements) -> Iterator[str]:
     for judge, address in required.judges:
         yield from _judge_problem(judge, address)
     checks: list[Callable[[], object]] = [load_ragtruth] * required.ragtruth
+    checks += [partial(load_dataset, file) for file in required.files]
     for check in [partial(benchmark_files, name, download=False) for name in required.benchmarks] + checks:
         try:
             check()
@@ -98,8 +102,9 @@ def fetch(required: Requirements) -> Iterator[tuple[str, Path]]:
     for name in required.benchmarks:
         yield name, benchmark_files(name)[0]
 
-# %% ../../nbs/api/study/preflight.ipynb #3fcdb09c
+# %% ../../nbs/api/study/preflight.ipynb #1a5e04ef
 _Settings = Mapping[str, Any]
+_WHOLE_SPLIT = 700  # test questions in each of the reference run's benchmarks
 _OPENING, _REASONING = 130, 200  # the shared instructions; writing a chain of thought
 
 
@@ -108,7 +113,7 @@ def prompt_tokens(own: _Settings, passages: int) -> int:
     synthetic = {own.get("dataset"), *own.get("datasets", ())} == {"chains", None} or own.get(
         "dataset"
     ) == "chains"
-    return _OPENING + 30 + passages * (15 if synthetic else 130)
+    return _OPENING + 30 + passages * (15 if synthetic else 55 if own.get("context") == "sentences" else 130)
 
 
 def _read(own: _Settings, passages: int) -> int:
@@ -130,13 +135,13 @@ def _trained(own: _Settings) -> int:
 
 
 def _question_count(own: _Settings) -> int:
-    return int(own["questions"] * len(own["datasets"]))
+    return int((own["questions"] or _WHOLE_SPLIT) * len(own["datasets"]))
 
-# %% ../../nbs/api/study/preflight.ipynb #cbf0121d
+# %% ../../nbs/api/study/preflight.ipynb #b0d95a48
 def _control(s: _Settings) -> float:
-    routing = _traced(s, 5) if s["graph"] == "direct" else 150
-    answers = s["questions"] * (_read(s, 5) + 2 * _REASONING) + 4 * s["ablated"] * _REASONING
-    return float(answers + (s["questions"] + s["rerouted"]) * routing)
+    read, routing = _read(s, s["passages"]), _traced(s, s["passages"]) if s["graph"] == "direct" else 150
+    answers = (3 * s["questions"] + 5 * s["ablated"]) * (read / 2 + _REASONING)
+    return float(len(s["datasets"]) * (answers + 2 * s["rerouted"] * routing + s["tuned"] * 27 * 110))
 
 
 PASSES: dict[str, Callable[[_Settings], float]] = {
@@ -218,7 +223,7 @@ def shape_of(model: str) -> Any | None:
     except ModelError:
         return None
 
-# %% ../../nbs/api/study/preflight.ipynb #107d0a00
+# %% ../../nbs/api/study/preflight.ipynb #8160c66f
 def memory_of(step: Step, config: Any, dtype: "torch.dtype", device: str) -> float:
     "The bytes of memory that a notebook needs with this model."
     from rag_circuits.models.generation import batch_bytes
@@ -228,7 +233,10 @@ def memory_of(step: Step, config: Any, dtype: "torch.dtype", device: str) -> flo
 
     own, text = step.settings, config.get_text_config()
     parts = flow_memory(config, 2 * prompt_tokens(own, 5), dtype=dtype, device=device)
-    batch = min(batch_bytes(device), 4 * own.get("questions", 0) * parts["tape"])
+    batch = min(
+        batch_bytes(device),
+        4 * (own.get("questions", 0) or _WHOLE_SPLIT * ("datasets" in own)) * parts["tape"],
+    )
     if own.get("basis") != "transcoders" and "training_data" not in own:
         return float(sum(parts.values()) + batch)
     layers, width = text.num_hidden_layers, text.hidden_size

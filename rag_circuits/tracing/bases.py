@@ -58,14 +58,14 @@ def bias_credit(gradient: Tensor, bias: Tensor | None) -> Tensor:
         else gradient.float() @ bias.float()
     )
 
-# %% ../../nbs/api/tracing/bases.ipynb #badcd2f2
+# %% ../../nbs/api/tracing/bases.ipynb #64149245
 class Neurons:
     "A layer's own neurons as units. The class itself is a `Basis`."
 
     error = None
 
     def __init__(self, layer: int, mlp: Mlp, state: LayerState) -> None:
-        self._mlp, self._state = mlp, state
+        self._mlp, self._state = mlp.routed(state.chosen, state.mixing), state
 
     @cached_property
     def activations(self) -> Tensor:
@@ -87,8 +87,8 @@ class Neurons:
         return x if norm is None or scale is None else norm.back(x, scale[: x.shape[-2]])
 
     def effects(self, gradient: Tensor, index: Tensor | None = None) -> Tensor:
-        decoders = self._mlp.down.weight
-        return matmul(self._through_post_norm(gradient), decoders if index is None else decoders[:, index])
+        down, gradient = self._mlp.down, self._through_post_norm(gradient)
+        return down.back(gradient) if index is None else matmul(gradient, down.weight[:, index])
 
     def encode(self, effects: Tensor, positions: Tensor | slice) -> tuple[Tensor, Tensor]:
         mlp, state = self._mlp, self._state

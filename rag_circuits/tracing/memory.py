@@ -16,11 +16,17 @@ from ..models.architectures import PACK_BELOW
 from ..models.forward import KEEP_ALL_BELOW, strip_rows
 from ..models.network import Linear
 
-# %% ../../nbs/api/tracing/memory.ipynb #efdae27f
+# %% ../../nbs/api/tracing/memory.ipynb #9378cf97
 def weight_count(config: Any) -> int:
     "How many weights a model of this configuration has."
     with torch.device("meta"):
         return int(AutoModelForCausalLM.from_config(config).num_parameters())  # type: ignore[no-untyped-call]
+
+
+def _neurons(config: Any) -> int:
+    "How many neurons of a layer run at each position."
+    each = getattr(config, "moe_intermediate_size", None) or getattr(config, "intermediate_size", None)
+    return int((each or 4 * config.hidden_size) * (getattr(config, "num_experts_per_tok", None) or 1))
 
 
 def flow_memory(
@@ -31,7 +37,7 @@ def flow_memory(
     config, size = config.get_text_config(), dtype.itemsize
     width, heads, layers = config.hidden_size, config.num_attention_heads, config.num_hidden_layers
     head_dim = getattr(config, "head_dim", None) or width // heads
-    neurons = getattr(config, "intermediate_size", None) or 4 * width
+    neurons = _neurons(config)
     cache = 2 * getattr(config, "num_key_value_heads", heads) * head_dim
     state = 3 * width + heads * head_dim + 2 * neurons
     everything = (cache + state) * layers * tokens * size
@@ -44,7 +50,7 @@ def flow_memory(
         "flow": (13 * strip + 56 * layers) * tokens,
     }
 
-# %% ../../nbs/api/tracing/memory.ipynb #e58650aa
+# %% ../../nbs/api/tracing/memory.ipynb #115bf0d7
 _OVERHEAD = 1.5  # for all that is not a matrix product
 BASE_BYTES = 0.8e9  # for Python and its libraries
 
@@ -52,7 +58,7 @@ BASE_BYTES = 0.8e9  # for Python and its libraries
 def seconds_per_token(config: Any, device: torch.device, dtype: torch.dtype) -> float:
     "The estimated seconds that a forward pass takes for each token, on this machine."
     width = config.hidden_size
-    neurons = getattr(config, "intermediate_size", None) or 4 * width
+    neurons = _neurons(config)
     x, layer = (torch.randn(rows, width, device=device).to(dtype) for rows in (256, neurons))
     times = []
     for _ in range(8):

@@ -143,7 +143,7 @@ def finish_graph(unpruned: Graph, method: Method) -> Graph:
         )
     return graph.with_info(**asdict(method))
 
-# %% ../../nbs/api/tracing/trace.ipynb #8faee8ce
+# %% ../../nbs/api/tracing/trace.ipynb #1aa7e8ed
 def check_tape(model: Model, tape: Tape) -> None:
     "For an architecture that we have not tested, require our forward pass to equal Hugging Face's."
     if not model.tested:
@@ -169,6 +169,8 @@ def _bases(model: Model, method: Method, transcoders: TranscoderSet | None) -> t
         raise InputError(
             "Method(basis='transcoders') and the argument `transcoders` go together: give both or neither"
         )
+    if transcoders is None and method.graph == "feature" and model.network.has_experts:
+        raise InputError("a `feature` graph of neurons needs a model without experts; use `flow` or `direct`")
     if transcoders is None:
         return Neurons, Neurons
     return transcoder_basis(model, transcoders), transcoder_basis(model, transcoders, for_shares=True)

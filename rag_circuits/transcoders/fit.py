@@ -89,7 +89,7 @@ def probe_fit(model: Model, transcoders: TranscoderSet, conventions: Sequence[st
         for reads, layers in meters.items()
     }
 
-# %% ../../nbs/api/transcoders/fit.ipynb #094c4440
+# %% ../../nbs/api/transcoders/fit.ipynb #eacf59ef
 _Swap = Callable[[int, Tensor], Tensor]  # (layer, the stream before its MLP) to what is added instead
 
 
@@ -100,17 +100,22 @@ def _token_losses(model: Model, ids: list[int], swap: _Swap | None) -> Tensor:
     def remember(stream: Tensor, hook: Any) -> None:
         streams.append(stream[0, 1:])
 
-    def replace(out: Tensor, hook: Any, layer: int, swap: _Swap) -> Tensor:
+    def replace(out: Tensor, hook: Any, layer: int, swap: _Swap, gain: Tensor | int) -> Tensor:
         out = out.clone()
-        out[0, 1:] = swap(layer, streams.pop())
+        out[0, 1:] = swap(layer, streams.pop()) / gain
         return out
 
     hooks: list[tuple[str, Any]] = []
     for layer, block in enumerate(model.network.blocks):
         if swap is not None:
-            last = "mlp" if block.mlp.post_norm is None else "ln2_post"
-            hooks += [(f"blocks.{layer}.ln2.hook_in", remember)]
-            hooks += [(f"blocks.{layer}.{last}.hook_out", partial(replace, layer=layer, swap=swap))]
+            after = block.mlp.post_norm
+            first = "mlp" if block.mlp.norm.eps is None else "ln2"
+            last = "ln2_post" if after and after.eps is not None else "mlp"
+            gain = after.gain if after and after.eps is None else 1  # the model multiplies by it afterwards
+            hooks += [(f"blocks.{layer}.{first}.hook_in", remember)]
+            hooks += [
+                (f"blocks.{layer}.{last}.hook_out", partial(replace, layer=layer, swap=swap, gain=gain))
+            ]
     tokens = torch.tensor(ids, device=model.network.device)
     logits = model.bridge.run_with_hooks(tokens[None], fwd_hooks=hooks)[0, :-1]
     pairs = zip(logits.split(256), torch.split(tokens[1:], 256), strict=True)

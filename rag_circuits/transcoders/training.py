@@ -206,7 +206,7 @@ def _train(
                 advance()
     return learners
 
-# %% ../../nbs/api/transcoders/training.ipynb #10a64b26
+# %% ../../nbs/api/transcoders/training.ipynb #66264e72
 @torch.no_grad()
 def train_transcoders(
     model: Model,
@@ -218,6 +218,8 @@ def train_transcoders(
     seed: int = 0,
 ) -> TranscoderSet:
     "Train a transcoder for every layer. Called again, it resumes, or loads the finished set."
+    if model.network.has_experts:
+        raise InputError("training starts from an MLP's neurons, so it needs a model without experts")
     out, recipe = Path(out).expanduser(), _recipe(recipe, tokens)
     settings = training_settings(model, recipe, None, seed)
     plan = plan_tokens(model.network, prompts, recipe.tokens, seed)
