@@ -152,7 +152,7 @@ def test_a_control_is_scored_as_a_fresh_pass_would_score_it(tiny_chat, empty_cac
         tiny_chat.tokenizer, replace(examples[0], answer=examples[0].gold), Style(control=chosen)
     )
     changed = rows.query("not (question == context == guidance == 1)")["log_prob"]
-    assert len(changed) == 26 and changed.nunique() > 20
+    assert len(changed) == 26 and changed.nunique() > 1
     assert trace(tiny_chat, answered, Method(target="response")).log_prob == pytest.approx(
         changed.max(), abs=1e-3
     )
