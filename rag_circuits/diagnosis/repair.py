@@ -63,8 +63,8 @@ def _changed(
         raise InputError("graph retrieval found no other passage")
     return with_passages(example, found), f"Graph retrieval added: {'; '.join(new)}."
 
-# %% ../../nbs/api/diagnosis/repair.ipynb #05dc911e
-REPAIR_VERSION = 2  # part of the cache key of every repair
+# %% ../../nbs/api/diagnosis/repair.ipynb #63a7a9d4
+REPAIR_VERSION = 3  # part of the cache key of every repair
 
 
 @dataclass(frozen=True, eq=False)
