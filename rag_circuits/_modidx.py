@@ -2692,6 +2692,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                     'rag_circuits/runs/executors.py'),
                                              'rag_circuits.runs.executors._ray_map': ( 'api/runs/executors.html#_ray_map',
                                                                                        'rag_circuits/runs/executors.py'),
+                                             'rag_circuits.runs.executors._require_listening': ( 'api/runs/executors.html#_require_listening',
+                                                                                                 'rag_circuits/runs/executors.py'),
                                              'rag_circuits.runs.executors.chunked': ( 'api/runs/executors.html#chunked',
                                                                                       'rag_circuits/runs/executors.py'),
                                              'rag_circuits.runs.executors.spread': ( 'api/runs/executors.html#spread',

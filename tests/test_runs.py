@@ -1,5 +1,6 @@
 import io
 import json
+import socket
 import time
 from types import SimpleNamespace
 
@@ -8,7 +9,7 @@ import pandas as pd
 import pyarrow.parquet as pq
 import pytest
 
-from rag_circuits.core.errors import Failure, InputError, ModelError
+from rag_circuits.core.errors import Failure, InputError, ModelError, RagCircuitsError
 from rag_circuits.runs.executors import Executor, spread
 from rag_circuits.runs.map import progress, run_map
 from rag_circuits.runs.rows import read_rows, write_rows
@@ -165,3 +166,11 @@ def test_unusable_rows_get_one_line(tmp_path):
     pq.write_table(pq.read_table(path).replace_schema_metadata(header), path)
     with pytest.raises(InputError, match="version 99"):
         read_rows(path)
+
+
+def test_a_cluster_that_is_not_there_is_reported_at_once():
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{unused.getsockname()[1]}"
+        with pytest.raises(RagCircuitsError, match=f"can't join the Ray cluster at {address}"):
+            list(Executor("ray", address=address).as_completed(str, range(2)))

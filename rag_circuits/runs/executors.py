@@ -5,10 +5,12 @@
 # %% auto #0
 __all__ = ['Executor', 'chunked', 'spread']
 
-# %% ../../nbs/api/runs/executors.ipynb #dcda7260
+# %% ../../nbs/api/runs/executors.ipynb #75d9a0cf
 import json
 import logging
 import os
+import re
+import socket
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from functools import cache, partial
@@ -19,10 +21,20 @@ from unittest.mock import patch
 
 from ..core.errors import Failure, InputError, RagCircuitsError, require_choice
 
-# %% ../../nbs/api/runs/executors.ipynb #5fb752ac
+# %% ../../nbs/api/runs/executors.ipynb #1f2d75a2
+def _require_listening(address: str) -> None:
+    "Raise an error if nothing listens at `host:port`. Ray itself would keep trying for many minutes."
+    if found := re.fullmatch(r"(?:ray://)?\[?(.+?)\]?:(\d+)", address):
+        try:
+            socket.create_connection((found[1], int(found[2])), timeout=10).close()
+        except (OSError, OverflowError) as error:
+            raise RagCircuitsError(f"can't join the Ray cluster at {address}: {error}") from None
+
+
 def _connect(address: str) -> Any:
+    _require_listening(address)
     os.environ.setdefault("RAY_DISABLE_FAILURE_SIGNAL_HANDLER", "1")  # or a notebook's end prints a stack
-    if not address:
+    if not address or address.startswith(("127.", "localhost:")):  # or Ray would use the network's address
         os.environ.update(RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0")
         os.environ.setdefault("RAY_worker_niceness", "0")  # at Ray's own 15, a busy machine starves them
     try:
