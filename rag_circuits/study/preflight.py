@@ -137,7 +137,7 @@ def _trained(own: _Settings) -> int:
 def _question_count(own: _Settings) -> int:
     return int((own["questions"] or _WHOLE_SPLIT) * len(own["datasets"]))
 
-# %% ../../nbs/api/study/preflight.ipynb #b0d95a48
+# %% ../../nbs/api/study/preflight.ipynb #91b7ff31
 def _control(s: _Settings) -> float:
     read, routing = _read(s, s["passages"]), _traced(s, s["passages"]) if s["graph"] == "direct" else 150
     answers = (3 * s["questions"] + 5 * s["ablated"]) * (read / 2 + _REASONING)
@@ -158,6 +158,7 @@ PASSES: dict[str, Callable[[_Settings], float]] = {
     "agreement": lambda s: (
         (s["questions"] + min(s["crossed"], s["questions"]))
         * (_traced(s, s["passages"]) + _traced({**s, "graph": "direct"}, s["passages"]))
+        + min(s["shared"], s["questions"]) * 5 * _traced(s, s["passages"])
     ),
     "distractors": lambda s: (
         s["questions"] * (_read(s, s["passages"]) + _REASONING + 2 * _traced(s, s["passages"]))
