@@ -193,7 +193,7 @@ def test_a_file_of_your_own_is_a_data_set(tmp_path):
         ("Who?", "Ann", None, "Ann did."),
         ("Why?", "fun", None, "For fun."),
     ]
-    assert [(e.question, e.metadata["benchmark"]) for e in dev] == [("When?", "my faq")]
+    assert [(e.question, e.metadata["benchmark"]) for e in dev] == [("When?", "my faq.v2")]
 
 
 def test_a_file_in_a_benchmarks_layout_keeps_its_labels(tmp_path):

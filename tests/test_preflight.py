@@ -76,3 +76,11 @@ def test_a_judge_needs_a_key_that_would_be_sent_to_it(monkeypatch, address, vari
     monkeypatch.setenv(variable, "key")
     found = list(unmet(Requirements((), (), (), False, (("judge", address),))))
     assert [message in line for line in found] == ([True] if message else [])
+
+
+def test_two_files_of_questions_with_one_name_are_refused(tmp_path):
+    files = (tmp_path / "faq.jsonl", tmp_path / "faq.json")
+    for file in files:
+        file.write_text('{"question": "Who?", "passages": ["Ann."], "gold": "Ann"}')
+    [problem] = unmet(Requirements((), (), (), False, (), tuple(map(str, files))))
+    assert "2 data sets are named 'faq'" in problem

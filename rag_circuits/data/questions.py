@@ -156,7 +156,7 @@ def with_context(
     chosen = _shuffled(_chosen(example, context, passages, seed, pool), "order", seed, example.id)
     return replace(example, passages=tuple(chosen), metadata={**example.metadata, "context": context})
 
-# %% ../../nbs/api/data/questions.ipynb #73634213
+# %% ../../nbs/api/data/questions.ipynb #df9aaa7d
 def _own_records(path: Path) -> list[Example]:
     try:
         from_benchmark_record(next(read_records(path)).fields)
@@ -186,8 +186,8 @@ def read_questions(path: str | Path) -> list[Example]:
 
 
 def dataset_name(dataset: str) -> str:
-    "A data set's name in rows and file names. For a file, it is the file's name without suffixes."
-    return Path(dataset).name.partition(".")[0]
+    "A data set's name in rows and file names. For a file, it is the file's name without its format."
+    return Path(dataset.removesuffix(".gz")).stem
 
 # %% ../../nbs/api/data/questions.ipynb #c33d18dc
 DATASETS = (*BENCHMARKS, "mix-musique", "chains")

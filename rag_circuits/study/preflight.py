@@ -6,7 +6,8 @@
 __all__ = ['PASSES', 'models_of', 'Requirements', 'requirements_of', 'unmet', 'fetch', 'prompt_tokens', 'passes_of', 'shape_of',
            'memory_of']
 
-# %% ../../nbs/api/study/preflight.ipynb #ae82ce99
+# %% ../../nbs/api/study/preflight.ipynb #cd4689a2
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -17,7 +18,7 @@ from urllib.parse import urlsplit
 from ..core.errors import InputError, ModelError
 from ..data.benchmarks import BENCHMARKS, benchmark_files
 from ..data.labelled import load_ragtruth
-from ..data.questions import DATASETS, load_dataset
+from ..data.questions import DATASETS, dataset_name, load_dataset
 from ..models.hub import ENTAILMENT_MODEL, describe_model, fetch_model, unavailable
 from .profiles import Step
 
@@ -71,7 +72,7 @@ def requirements_of(steps: Sequence[Step]) -> Requirements:
         tuple(dict.fromkeys(name for name in named if name and name not in DATASETS)),
     )
 
-# %% ../../nbs/api/study/preflight.ipynb #fd7a845f
+# %% ../../nbs/api/study/preflight.ipynb #874d8cb5
 def _judge_problem(judge: str, address: str) -> Iterator[str]:
     from rag_circuits.models.endpoint import Endpoint
 
@@ -84,6 +85,9 @@ def _judge_problem(judge: str, address: str) -> Iterator[str]:
 def unmet(required: Requirements) -> Iterator[str]:
     "A one-line message for each requirement that is not met."
     yield from filter(None, map(unavailable, [*required.models, *required.encoders]))
+    for name, count in Counter(map(dataset_name, [*required.benchmarks, *required.files])).items():
+        if count > 1:
+            yield f"{count} data sets are named {name!r}, so their rows would share a file; rename yours"
     for judge, address in required.judges:
         yield from _judge_problem(judge, address)
     checks: list[Callable[[], object]] = [load_ragtruth] * required.ragtruth
