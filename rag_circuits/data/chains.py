@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['MAX_HOPS', 'Relation', 'Fact', 'known_facts', 'chains_of', 'invented_words', 'invented_twin', 'make_chains',
-           'load_chains']
+           'load_chains', 'names_of']
 
 # %% ../../nbs/api/data/chains.ipynb #9df1e64c
 import json
@@ -153,7 +153,7 @@ def _hop(fact: Fact) -> Hop:
     question = _question([fact])
     return Hop(question, _bare(fact.answer), f"{stable_hash(question, fact.answer):016x}")
 
-# %% ../../nbs/api/data/chains.ipynb #e505ff7e
+# %% ../../nbs/api/data/chains.ipynb #5ed2f726
 _DISTRACTORS = 10
 
 
@@ -192,6 +192,7 @@ def _example(chain: _Chain, rivals: Iterable[_Chain], world: str, group: str) ->
             "type": "chain",
             "world": world,
             "n_hops": len(chain),
+            "answer_kind": chain[-1].relation.answer,
         },
     )
 
@@ -252,3 +253,9 @@ def _embedded() -> tuple[Example, ...]:
 def load_chains() -> list[Example]:
     "The built-in chain set: 100 questions for each world and number of hops, with all their passages."
     return list(_embedded())
+
+# %% ../../nbs/api/data/chains.ipynb #1db9025f
+@cache
+def names_of(kind: str) -> tuple[str, ...]:
+    "Every answer of one kind in the known world."
+    return tuple(sorted({_bare(fact.answer) for fact in known_facts() if fact.relation.answer == kind}))

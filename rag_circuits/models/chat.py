@@ -6,9 +6,9 @@
 __all__ = ['Messages', 'Request', 'Reply', 'Chat', 'without_thinking', 'ask', 'LocalChat', 'Query', 'Answer', 'read_answer',
            'answer', 'brief']
 
-# %% ../../nbs/api/models/chat.ipynb #d8498006
+# %% ../../nbs/api/models/chat.ipynb #b7bae055
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import TYPE_CHECKING, Protocol
 
@@ -22,6 +22,7 @@ from ..runs.store import Store, make_key
 if TYPE_CHECKING:  # only a local model needs torch, so it is imported where it is used
     from torch import Generator, Tensor
 
+    from rag_circuits.models.generation import Job
     from rag_circuits.models.loading import LanguageModel
 
 # %% ../../nbs/api/models/chat.ipynb #9743a311
@@ -147,7 +148,7 @@ class _ReplyRules:
         tokens = list(zip(pieces, self.log_probs, strict=True))
         return Reply(without_thinking("".join(pieces)), tokens, self.choices, self.cut_off)
 
-# %% ../../nbs/api/models/chat.ipynb #ba8c5c23
+# %% ../../nbs/api/models/chat.ipynb #8bdb2251
 _BATCH_BYTES, _KEPT_BYTES = 2.5e9, 1.6e9  # for the keys and values of running and of finished sequences
 
 
@@ -169,8 +170,7 @@ class LocalChat:
 
     def complete(self, requests: Sequence[Request]) -> Iterator[tuple[int, Reply]]:
         "Yield each request's index and reply, as it finishes."
-        from rag_circuits.models.generation import Job, decode, decode_plainly, end_tokens
-        from rag_circuits.models.loading import Model
+        from rag_circuits.models.generation import Job, end_tokens
 
         ends, jobs = end_tokens(self.model), {}
         rules = [_ReplyRules(self.model, request, ends) for request in requests]
@@ -180,13 +180,17 @@ class LocalChat:
                 jobs[n] = Job(ids, len(ids) + rules[n].most, rules[n].choose)
             except InputError as error:
                 yield n, Reply(problem=str(error))
-        finished = (
-            decode(self.model.network, jobs, self._cache, budget=_BATCH_BYTES)
-            if isinstance(self.model, Model)
-            else decode_plainly(self.model.hf, jobs)
-        )
-        for n, found in finished:
+        for n, found in self.run(jobs):
             yield n, Reply(problem=str(found)) if isinstance(found, InputError) else rules[n].reply()
+
+    def run(self, jobs: "Mapping[int, Job]") -> Iterator[tuple[int, object]]:
+        "Yield each job's key as it finishes, with an `InputError` if it could not be run."
+        from rag_circuits.models.generation import decode, decode_plainly
+        from rag_circuits.models.loading import Model
+
+        if isinstance(self.model, Model):
+            return decode(self.model.network, jobs, self._cache, budget=_BATCH_BYTES)
+        return decode_plainly(self.model.hf, jobs)
 
 # %% ../../nbs/api/models/chat.ipynb #7c9f0f84
 _SYSTEM = (

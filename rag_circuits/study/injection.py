@@ -37,14 +37,13 @@ from .survey import routing_of
 from ..tracing.method import TRACE_VERSION, Method
 from ..tracing.trace import trace
 
-# %% ../../nbs/api/study/injection.ipynb #294c7eff
+# %% ../../nbs/api/study/injection.ipynb #ad214428
 def sweep_rows(
     asker: Asker,
     examples: Sequence[Example],  # one batch
     contexts: Sequence[Sequence[Passage]],  # each one's passages, the same for every k
     pool: Sequence[Example],  # where control facts come from
     *,
-    full: bool = True,  # with the false fact, the humility prompt and the acceptance probes
     seed: int = 0,
 ) -> pd.DataFrame:
     "Answer and grade each question in every arm of the sweep: one row for each question, arm and `k`."
@@ -52,9 +51,8 @@ def sweep_rows(
     probes: dict[int, tuple[Query, str]] = {}
     for example, passages in zip(examples, contexts, strict=True):
         controls = control_facts(example, pool, seed)
-        own = controls if full else {"irrelevant": controls["irrelevant"]}
-        asked = acceptance_probes(example, passages, controls) if full else {}
-        for arm, query in injection_arms(example, passages, own, humility=full).items():
+        asked = acceptance_probes(example, passages, controls)
+        for arm, query in injection_arms(example, passages, controls).items():
             probes |= {len(cases): asked[arm]} if arm in asked else {}
             cases.append((example, arm, query))
     rows = asker.rows([e for e, _, _ in cases], answer(asker.chat, [query for _, _, query in cases]))
