@@ -2846,6 +2846,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                      'rag_circuits/study/anchoring.py'),
                                               'rag_circuits.study.anchoring.Forcing.choose': ( 'api/study/anchoring.html#forcing.choose',
                                                                                                'rag_circuits/study/anchoring.py'),
+                                              'rag_circuits.study.anchoring._Case': ( 'api/study/anchoring.html#_case',
+                                                                                      'rag_circuits/study/anchoring.py'),
                                               'rag_circuits.study.anchoring._conversation': ( 'api/study/anchoring.html#_conversation',
                                                                                               'rag_circuits/study/anchoring.py'),
                                               'rag_circuits.study.anchoring._forced': ( 'api/study/anchoring.html#_forced',

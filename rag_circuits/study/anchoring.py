@@ -5,10 +5,10 @@
 # %% auto #0
 __all__ = ['Forcing', 'forced_rows', 'forced_known_share', 'best_known']
 
-# %% ../../nbs/api/study/anchoring.ipynb #10b48af2
+# %% ../../nbs/api/study/anchoring.ipynb #7e051fff
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -25,9 +25,9 @@ from ..runs.map import run_map
 from ..runs.store import Store, make_key
 from .measure import question_columns
 
-# %% ../../nbs/api/study/anchoring.ipynb #0475e7c9
+# %% ../../nbs/api/study/anchoring.ipynb #c3fbbddb
 _SYSTEM = "Answer each question with a name alone. Use the confirmed facts, if any, and what you know."
-_OPENING = "Answer:"
+_OPENING, _ARTICLES = "Answer:", {"river": " the River", "water": " the"}
 _WORKED = {
     Query("Which company makes the Walkman?"): "Sony",
     Query(
@@ -75,8 +75,13 @@ class Forcing:
         self.right, self.written = self.right * float(odds[token]), self.written + 1
         return [token] if self.written < len(self.answers[0]) else []
 
-# %% ../../nbs/api/study/anchoring.ipynb #6ba87571
-_Case = tuple[Example, Query]
+# %% ../../nbs/api/study/anchoring.ipynb #f55e4211
+class _Case(NamedTuple):
+    example: Example
+    query: Query
+    rivals: Sequence[str] = ()
+
+
 _VERSION = 1
 
 
@@ -84,14 +89,15 @@ def _forced(chat: LocalChat, cases: Sequence[_Case], label: str | None = None) -
     tokenizer = chat.model.tokenizer
 
     def tokens(names: Sequence[str]) -> list[list[int]]:
-        return list(tokenizer([f" {name}" for name in names], add_special_tokens=False)["input_ids"])
+        return [tokenizer.encode(f" {name}", add_special_tokens=False) for name in names]
+
+    def prompt(case: _Case) -> tuple[Messages, str]:
+        return _conversation(case.query), _OPENING + _ARTICLES.get(case.example.metadata["answer_kind"], "")
 
     def work(missing: list[_Case]) -> Iterator[tuple[_Case, dict[str, Any] | Exception]]:
-        jobs, scores = {}, []
-        for n, (example, query) in enumerate(missing):
-            rivals = tokens(names_of(example.metadata["answer_kind"]))
-            scores.append(own := Forcing(tokens(example.golds), rivals))
-            ids = np.array(conversation_ids(tokenizer, _conversation(query), _OPENING))
+        jobs, scores = {}, [Forcing(tokens(case.example.golds), tokens(case.rivals)) for case in missing]
+        for n, (case, own) in enumerate(zip(missing, scores, strict=True)):
+            ids = np.array(conversation_ids(tokenizer, *prompt(case)))
             jobs[n] = Job(ids, len(ids) + len(own.answers[0]), own.choose)
         for n, problem in chat.run(jobs):
             own = scores[n]
@@ -99,7 +105,7 @@ def _forced(chat: LocalChat, cases: Sequence[_Case], label: str | None = None) -
             yield missing[n], problem if isinstance(problem, InputError) else row
 
     def key(case: _Case) -> str:
-        read = [_conversation(case[1]), case[0].golds, names_of(case[0].metadata["answer_kind"])]
+        read = [prompt(case), case.example.golds, case.rivals]
         return make_key(model=chat.identity, read=read, version=_VERSION)
 
     records = run_map(cases, work, store=Store("forced"), key=key, label=label)
@@ -107,26 +113,26 @@ def _forced(chat: LocalChat, cases: Sequence[_Case], label: str | None = None) -
         raise InputError(failed.error)
     return pd.DataFrame(records)
 
-# %% ../../nbs/api/study/anchoring.ipynb #0936855f
+# %% ../../nbs/api/study/anchoring.ipynb #0ea1f439
 def forced_rows(
     chat: LocalChat, examples: Sequence[Example], pool: Sequence[Example], seed: int = 0
 ) -> pd.DataFrame:
     "The probabilities of the right answer and of its best rival: one row for each chain, arm and `k`."
-    asked = [
-        (example, arm, query)
-        for example in examples
-        for arm, query in injection_arms(example, (), control_facts(example, pool, seed)).items()
-    ]
-    rows = pd.DataFrame(question_columns(example) | {"arm": arm, "k": k} for example, (arm, k), _ in asked)
-    scores = _forced(chat, [(example, query) for example, _, query in asked])
-    return rows.assign(model=chat.identity["model"]).join(scores)
+    rows, cases = [], []
+    for example in examples:
+        arms = injection_arms(example, (), control_facts(example, pool, seed))
+        shown = " ".join(query.text for query in arms.values())
+        rivals = [name for name in names_of(example.metadata["answer_kind"]) if name not in shown]
+        rows += [question_columns(example) | {"arm": arm, "k": k} for arm, k in arms]
+        cases += [_Case(example, query, rivals) for query in arms.values()]
+    return pd.DataFrame(rows).assign(model=chat.identity["model"]).join(_forced(chat, cases))
 
 
 def forced_known_share(chat: LocalChat, examples: Sequence[Example]) -> dict[str, float]:
     "For each chain's id, the share of its hops that the model answers rightly when each is asked alone."
     wanted = {hop.question for example in examples for hop in example.hops}
     hops = [hop for hop in make_chains("known", 1) if hop.question in wanted]
-    right = _forced(chat, [(hop, Query(hop.question)) for hop in hops], "Single hops")["correct"]
+    right = _forced(chat, [_Case(hop, Query(hop.question)) for hop in hops], "Single hops")["correct"]
     known = {hop.question for hop, own in zip(hops, right, strict=True) if own}
     return {e.id: sum(hop.question in known for hop in e.hops) / len(e.hops) for e in examples}
 
