@@ -5,7 +5,6 @@ The answers are 100 synthetic ones from a tiny random model, repeated: more than
 
 import shutil
 import statistics
-import time
 from itertools import cycle, islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -32,21 +31,30 @@ def write(path: Path, model, size: int, passages: int, sentences: int) -> None:
         page.write_report(path, islice(cycle(cards), size), title="Synthetic")
 
 
-def opening_seconds(report: Path, size: int) -> float:
+# When the first graph has been drawn, and the browser has shown it.
+WATCH = """window.shown = new Promise((done) => new MutationObserver(() => {
+  if (!document.querySelector("#cards svg")) return;
+  requestAnimationFrame(() => setTimeout(() => done(performance.now())));
+}).observe(document, { childList: true, subtree: true }))"""
+
+
+def seconds_to_show(address: str, slowdown: float) -> float:
     with sync_playwright() as playwright:
         offline, times = ["--host-resolver-rules=MAP * ~NOTFOUND"], []
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=offline)
-        for _ in range(5):
-            tab, start = browser.new_page(), time.perf_counter()
-            tab.goto(f"{report.as_uri()}#answer-{size}")
-            tab.wait_for_selector(f"#answer-{size} svg")
-            times.append(time.perf_counter() - start)
+        for _ in range(3):
+            tab = browser.new_page()
+            tab.context.new_cdp_session(tab).send("Emulation.setCPUThrottlingRate", {"rate": slowdown})
+            tab.add_init_script(WATCH)
+            tab.goto(address)
+            times.append(tab.evaluate("window.shown") / 1000)
             tab.close()
     return statistics.median(times)
 
 
 parser = harness.parser(__doc__, "HuggingFaceTB/SmolLM2-135M-Instruct")  # lends its tokenizer
 parser.add_argument("--size", type=int, default=10_000)
+parser.add_argument("--slowdown", type=float, default=2.6, help="also time a processor this much slower")
 args, rows = parser.parse_args(), []
 with TemporaryDirectory() as scratch:
     harness.save_tiny_model(tiny := Path(scratch, "tiny"), args.model)
@@ -56,5 +64,8 @@ with TemporaryDirectory() as scratch:
         write(report, model, args.size, *shape)
     for name, report in reports.items():
         about = {"answers": args.size, "passages": name, "megabytes": report.stat().st_size / 1e6}
-        rows.append(about | {"seconds": opening_seconds(report, args.size)})
+        opened = {"seconds": report.as_uri(), "to the last answer": f"{report.as_uri()}#answer-{args.size}"}
+        for slowdown in (1, args.slowdown):
+            times = {name: seconds_to_show(address, slowdown) for name, address in opened.items()}
+            rows.append(about | {"slowdown": slowdown} | times)
 harness.save(pd.DataFrame(rows), args.out, "report", model, model="a tiny random Llama")

@@ -105,6 +105,17 @@ def test_a_reader_clicks_through_the_report(found, page, tmp_path, monkeypatch):
     assert not page.locator("img").count()
 
 
+def test_the_report_opens_before_its_cards_have_been_read(found, page, tmp_path, monkeypatch):
+    monkeypatch.setattr(report, "_PLAIN", 0)
+    found.save(tmp_path)
+    start, _, _ = (tmp_path / "report.html").read_text(encoding="utf-8").partition('<div id="stored">')
+    (tmp_path / "start.html").write_text(start, encoding="utf-8")
+    page.goto((tmp_path / "start.html").as_uri())
+    expect(page.locator("#list tbody tr")).to_have_count(4)
+    riskiest = max((found[i] for i in (0, 1, 3)), key=lambda own: own.risk)
+    expect(page.locator("#cards .rcx-question")).to_have_text(riskiest.example.question)
+
+
 def test_the_overview_narrows_the_list(found, page, tmp_path):
     found.save(tmp_path, group_by=HOSTILE)
     page.goto((tmp_path / "report.html").as_uri())

@@ -16,7 +16,7 @@ from .notebook import say, show_table
 from ..stats.bootstrap import Estimate
 from ..stats.contrast import AUROC_EFFECT, holm, verdict
 
-# %% ../../nbs/api/report/claims.ipynb #26cdf58f
+# %% ../../nbs/api/report/claims.ipynb #80350c7e
 @dataclass(frozen=True, kw_only=True)
 class Claim:
     "A paper's claim, and the estimate that tests it."
@@ -33,9 +33,10 @@ class Claim:
     smaller_class: int  # the number of correct or of wrong answers, whichever is smaller
     setting: str = ""  # our model, graph and judge
     control: tuple[str, Estimate] | None = None  # a rival that it must beat to hold, and our lead over that
+    substitute: str = ""  # what stands in for the paper's measure or data, if anything
     reconstructed: bool = False  # whether we had to supply the method, or the measure
 
-# %% ../../nbs/api/report/claims.ipynb #8b093a19
+# %% ../../nbs/api/report/claims.ipynb #27d14704
 def _verdict(claim: Claim, estimate: Estimate, corrected_p: float) -> str:
     rule: dict[str, Any] = {
         name: getattr(claim, name) for name in ("null", "direction", "effect", "smaller_class")
@@ -65,13 +66,14 @@ def claims_table(claims: Sequence[Claim]) -> pd.DataFrame:
             "verdict": first,
             "adjusted for length": c.adjusted or "paired",
             "adjusted verdict": second,
+            "substitute": c.substitute,
             "setting": c.setting,
             "reconstructed": c.reconstructed,
         }
         for c, first, second in zip(claims, raw, adjusted, strict=True)
     )
 
-# %% ../../nbs/api/report/claims.ipynb #ff2a4b25
+# %% ../../nbs/api/report/claims.ipynb #dbcbddff
 def show_claims(table: pd.DataFrame, topic: str | None = None) -> None:
     "Show the table's rows on one topic, or all of them with a count of their verdicts."
     if absent := table.attrs.get("absent"):
@@ -79,7 +81,8 @@ def show_claims(table: pd.DataFrame, topic: str | None = None) -> None:
     if not len(table):
         return
     own = table if topic is None else table[table["topic"] == topic]
-    show_table(own.drop(columns=["topic", "setting", "reconstructed"]))
+    unused = [] if own["substitute"].any() else ["substitute"]
+    show_table(own.drop(columns=["topic", "setting", "reconstructed", *unused]))
     if topic is not None:
         return
     for label, column in {"Raw": "verdict", "Adjusted for length": "adjusted verdict"}.items():

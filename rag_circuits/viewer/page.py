@@ -85,7 +85,7 @@ def _searched(item: "Explanation | Failure") -> tuple[str, list[tuple[str, str]]
     texts += [value for p in item.example.passages for _, value in _fields(p.metadata)]
     return " ".join([*texts, "has a note" * bool(item.notes)]), list(_fields(item.example.metadata))
 
-# %% ../../nbs/api/viewer/page.ipynb #6226fee1
+# %% ../../nbs/api/viewer/page.ipynb #0428274d
 _PLAIN, _BLOCK = 100, 25
 # Where scripts are on, a browser keeps this as text, and builds none of its elements.
 _UNPACKED = b'<noscript class="packed" data-first="%d">%b</noscript>\n'
@@ -97,7 +97,8 @@ def _bytes(text: str) -> bytes:
 
 def _packed(kind: bytes, first: int, content: bytes) -> bytes:
     packed = b64encode(gzip.compress(content, 6, mtime=0))
-    return b'<script type="text/plain" class="%b" data-first="%d">%b</script>\n' % (kind, first, packed)
+    # A browser reads plain text about twice as fast as the inside of a script element.
+    return b'<div hidden class="%b" data-first="%d">%b</div>\n' % (kind, first, packed)
 
 
 class _Summary:
@@ -106,6 +107,7 @@ class _Summary:
     def __init__(self, rows: IO[bytes], group_by: str | None) -> None:
         self.rows, self.groups, self.fields = rows, Groups(group_by), set[str]()
         self.total, self.key, self.counts = 0, Markup(), Counter[str]()
+        self.most_risk, self.riskiest = (False, -1.0), (0, b"")  # and that answer's place and card
 
     def render(self, item: "Explanation | Failure") -> tuple[bytes, object]:
         row, searched = _row(item), _searched(item)
@@ -121,9 +123,12 @@ class _Summary:
             return _bytes(_UNEXPLAINED.render(item=item, anchor=anchor, verdict=row["verdict"][0])), searched
         self.counts.update(stand_in=item.stand_in, noted=bool(item.notes))
         self.key = self.key or key_html(item)
-        return _bytes(card_html(item, anchor=anchor)), searched
+        card = _bytes(card_html(item, anchor=anchor))
+        if (risk := (row["calibrated"], row["risk"])) > self.most_risk:
+            self.most_risk, self.riskiest = risk, (self.total - 1, card)
+        return card, searched
 
-# %% ../../nbs/api/viewer/page.ipynb #272308fa
+# %% ../../nbs/api/viewer/page.ipynb #0590ed21
 def write_report(
     path: str | Path,
     items: Iterable["Explanation | Failure"],  # made with one model and method, which the page names once
@@ -143,12 +148,14 @@ def write_report(
         about = {"total": summary.total, "counts": summary.counts, "key": summary.key, "plain": _PLAIN}
         about |= {"overview": overview_html(summary.groups), "whole": summary.groups.whole}
         about |= {"fields": sorted(summary.fields), "style": STYLE + PAGE_STYLE}
+        place, card = summary.riskiest
+        early = _packed(b"riskiest", place, card) if place >= _PLAIN else b""
         digest = b64encode(hashlib.sha256(code).digest()).decode()
         with atomic_write(path) as draft, draft.open("wb") as page:
             page.write(_bytes(render("page", title=title, digest=digest, **about)))
             for part, closing in [
-                (cards, b'</div></div></main>\n<script type="application/json" id="rows">['),
-                (rows, b"]</script>\n<script>%b</script></body></html>\n" % code),
+                (rows, b']</script>\n%b<script>%b</script>\n<div id="stored">' % (early, code)),
+                (cards, b"</div></main></body></html>\n"),
             ]:
                 part.seek(0)
                 copyfileobj(part, page)

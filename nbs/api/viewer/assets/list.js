@@ -3,12 +3,16 @@
 const COLUMNS = {
   id: "id", question: "Question", answer: "Answer", cause: "Cause", risk: "Risk", verdict: "Verdict", share: "Top passage",
 };
-const PAGE = 100;
+const PAGE = 50;
 const $ = (id) => document.getElementById(id);
-const rows = JSON.parse($("rows").textContent).map((row, place) => ({ ...row, place }));
-const [packed, searched] = ["packed", "searched"].map((kind) => [...document.querySelectorAll(`#cards > .${kind}`)]);
+const rows = JSON.parse($("rows").textContent);
+rows.forEach((row, place) => (row.place = place));
+const wholeFile = new Promise((done) => addEventListener("DOMContentLoaded", done));
+const blocks = (kind) => [...document.querySelectorAll(`#stored > .${kind}`)];
 const picks = [...document.querySelectorAll(".pick")];
-const collator = new Intl.Collator(undefined, { numeric: true });
+let collator; // made at its first use, since that is slow
+const byText = (a, b) => (collator ??= new Intl.Collator(undefined, { numeric: true })).compare(a, b);
+const counted = (rows) => String(rows.length).replace(/\B(?=(\d{3})+$)/g, ",");
 
 // The risk column has one scale: percentages if any risk is calibrated, and otherwise ranks.
 const calibrated = rows.some((row) => row.calibrated);
@@ -24,24 +28,33 @@ const state = { view: START, shown: PAGE, found: rows, chosen: undefined };
 
 function unpack(block) {
   if (block.localName === "noscript") return block.textContent;
-  const bytes = Uint8Array.from(atob(block.textContent), (character) => character.charCodeAt(0));
+  const text = atob(block.textContent);
+  const bytes = new Uint8Array(text.length).map((_, i) => text.charCodeAt(i));
   return new Response(new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"))).text();
 }
 
+async function blockOf(place) {
+  const early = document.querySelector(`.riskiest[data-first="${place}"]`);
+  if (early) return early;
+  // A block is whole once the browser has reached a later one.
+  if (!blocks("packed").some((block) => Number(block.dataset.first) > place)) await wholeFile;
+  return blocks("packed").findLast((block) => Number(block.dataset.first) <= place);
+}
+
 async function cardOf(place) {
-  const html = await unpack(packed.findLast((element) => Number(element.dataset.first) <= place));
+  const html = await unpack(await blockOf(place));
   // Our own markup, in which every text was escaped when the report was written.
   return new DOMParser().parseFromString(html, "text/html").getElementById(`answer-${place + 1}`);
 }
 
 let index;
-const loadIndex = () => (index ??= Promise.all(searched.map(async (block) => {
+const loadIndex = () => (index ??= wholeFile.then(() => Promise.all(blocks("searched").map(async (block) => {
   JSON.parse(await unpack(block)).forEach(([text, fields], i) => {
     const row = rows[Number(block.dataset.first) + i];
     row.fields = fields;
     row.text = [row.id, row.question, row.cause, ...row.verdict, text, ...fields.flat()].join(" ").toLowerCase();
   });
-})));
+}))));
 const valuesOf = (row, field) => {
   const own = row.fields.filter(([name]) => name === field).map(([, value]) => value);
   return own.length ? own : ["(none)"];
@@ -55,7 +68,8 @@ function say(message) {
 
 async function open(row) {
   state.chosen = row;
-  state.shown = Math.max(state.shown, Math.min(state.found.indexOf(row) + 1, 5 * PAGE));
+  const needed = state.found.indexOf(row) + 1;
+  if (needed <= 5 * PAGE) state.shown = Math.max(state.shown, needed);
   drawRows();
   const card = await cardOf(row.place);
   if (state.chosen !== row) return;
@@ -80,7 +94,7 @@ function remember(row, how) {
 function drawValues({ field, value }) {
   const counts = new Map();
   for (const row of field ? rows : []) for (const own of new Set(valuesOf(row, field))) counts.set(own, (counts.get(own) ?? 0) + 1);
-  d3.select("#value").property("hidden", !field).selectAll("option").data(["", ...[...counts.keys()].sort(collator.compare)])
+  d3.select("#value").property("hidden", !field).selectAll("option").data(["", ...[...counts.keys()].sort(byText)])
     .join("option").attr("value", String).text((own) => (own ? `${own.slice(0, 80)} (${counts.get(own)})` : "any value"));
   $("value").value = value;
 }
@@ -93,7 +107,7 @@ async function show(view) {
   if (state.view !== view) return;
   drawValues(view);
   const terms = search.toLowerCase().split(/\s+/).filter(Boolean);
-  const order = (a, b) => (typeof a === "number" ? a - b : collator.compare(a, b));
+  const order = (a, b) => (typeof a === "number" ? a - b : byText(a, b));
   const blank = column === "cause" ? "" : -2;
   const { tag, group } = picks[view.pick]?.dataset ?? {};
   d3.select("#picked").property("hidden", view.pick < 0).text(`${picks[view.pick]?.textContent} ✕`);
@@ -155,7 +169,7 @@ function drawRows() {
     .join((fresh) => fresh.append("tr").each(fillRow).on("click", (_, row) => choose(row)).on("keydown", onKey))
     .attr("aria-current", (row) => row === chosen).attr("tabindex", (row) => (row === stop ? 0 : -1));
   d3.select("#list").selectAll("th").attr("aria-sort", (name) => (name === column ? (descending ? "descending" : "ascending") : null));
-  d3.select("#count").text(`${found.length.toLocaleString("en")} of ${rows.length.toLocaleString("en")}`);
+  d3.select("#count").text(`${counted(found)} of ${counted(rows)}`);
   d3.select("#more").property("hidden", shown >= found.length);
 }
 
@@ -164,7 +178,7 @@ async function followAddress() {
   await show({ ...START, ...history.state });
   const name = location.hash.slice(1);
   if (!name) return state.found.length ? open(state.found[0]) : say("There is no answer to show.");
-  const row = rows.find((own) => name === `answer-${own.place + 1}`)
+  const row = rows[/^answer-([1-9]\d*)$/.exec(name)?.[1] - 1]
     ?? rows.find((own) => [encodeURI, encodeURIComponent].some((spell) => name === spell(own.id)));
   if (row) return reveal(await open(row));
   say(`This report has no answer at #${name}. Choose one from the list.`);
@@ -174,7 +188,8 @@ async function followAddress() {
 d3.select("#list thead tr").selectAll("th").data(Object.keys(COLUMNS)).join("th")
   .append("button").attr("class", "rcx-label").text((name) => COLUMNS[name])
   .on("click", (_, column) => change({ column, descending: state.view.column === column && !state.view.descending }));
-const verdicts = new Set(rows.flatMap((row) => (row.tags?.includes("flagged") ? [...row.verdict, "flagged"] : row.verdict)));
+const verdicts = new Set(rows.some((row) => row.tags?.includes("flagged")) ? ["flagged"] : []);
+for (const row of rows) row.verdict.forEach((verdict) => verdicts.add(verdict));
 d3.select("#verdict").selectAll("option.found").data([...verdicts].sort()).join("option").text(String);
 for (const name of ["search", "verdict", "value"]) $(name).addEventListener("input", () => change({ [name]: $(name).value }));
 $("field").addEventListener("input", () => change({ field: $("field").value, value: "" }));
