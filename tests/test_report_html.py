@@ -206,7 +206,7 @@ def test_the_report_lists_every_record_and_fetches_nothing(make_card, tmp_path):
     page = Page(html := (tmp_path / "r.html").read_text(encoding="utf-8"))
     [header] = page.texts("header")
     assert "2 of 3 explained" in header and "2 supported · 1 correct · 1 wrong · 1 failed" in header
-    rows = json.loads(page.texts("script")[-2])
+    rows = json.loads(page.texts("script")[0])
     assert [(row["verdict"], row.get("top")) for row in rows] == [
         (["supported", "correct"], 2),
         (["failed"], None),

@@ -141,7 +141,7 @@ def _trained(own: _Settings) -> int:
 def _question_count(own: _Settings) -> int:
     return int((own["questions"] or _WHOLE_SPLIT) * len(own["datasets"]))
 
-# %% ../../nbs/api/study/preflight.ipynb #91b7ff31
+# %% ../../nbs/api/study/preflight.ipynb #ffa3b3d0
 def _control(s: _Settings) -> float:
     read, routing = _read(s, s["passages"]), _traced(s, s["passages"]) if s["graph"] == "direct" else 150
     answers = (3 * s["questions"] + 5 * s["ablated"]) * (read / 2 + _REASONING)
@@ -173,7 +173,7 @@ PASSES: dict[str, Callable[[_Settings], float]] = {
     "cases": lambda s: s["questions"] * (150 + 2 * _REASONING),
     "retrieval": lambda s: s["iterated"] * len(s["datasets"]) * (_read(s, 5) + 300),
     "injection": lambda s: (s["questions"] + s["iterated"]) * (2 * _read(s, 5) + 1800),
-    "chains": lambda s: len(s["lengths"]) * (s["questions"] + s["invented"]) * 900,
+    "chains": lambda s: len(s["lengths"]) * (s["questions"] + s["invented"]) * 330,
     "escalation": lambda s: _question_count(s) * (2 * _read(s, 5) + 600),
     "risk": lambda s: (s["edits"] or 750) * 200 + s["ragtruth"] * (s["observed"] * 900 + s["entailed"] * 200),
     "verdicts": lambda s: (
