@@ -5,13 +5,14 @@
 # %% auto #0
 __all__ = ['explain']
 
-# %% ../../nbs/api/cli/explain.ipynb #a445ac3f
+# %% ../../nbs/api/cli/explain.ipynb #e4aec864
+import gc
 import signal
 import sys
 from argparse import Namespace
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
@@ -99,7 +100,7 @@ def _count(log: Path, records: Spool, settings: Settings, tokenizer: Any, window
         counts["longest"] = max(counts["longest"], len(prompt) + written)
     return counts
 
-# %% ../../nbs/api/cli/explain.ipynb #a6bec1bb
+# %% ../../nbs/api/cli/explain.ipynb #e409e583
 def _dry_run(args: Namespace, records: Spool, settings: Settings) -> int:
     "Print the estimates, and return 1 if any record would fail."
     from rag_circuits.models.entailment import ENTAILER_BYTES
@@ -116,7 +117,8 @@ def _dry_run(args: Namespace, records: Spool, settings: Settings) -> int:
     counts = _count(
         args.log, records, settings, tokenizer, getattr(text, "max_position_embeddings", None) or 10**9
     )
-    seconds = counts["passes"] * seconds_per_token(text, device, dtype)
+    usual = counts["tokens"] // max(counts["usable"], 1)
+    seconds = counts["passes"] * seconds_per_token(text, device, dtype, usual)
     parts = flow_memory(config, counts["longest"], dtype=dtype, device=device.type)
     batch = min(batch_bytes(device.type), counts["unanswered"] * parts["tape"])
     sizes = [download_bytes(own) for own in (name, ENTAILMENT_MODEL)]
@@ -133,9 +135,20 @@ def _dry_run(args: Namespace, records: Spool, settings: Settings) -> int:
         print("These are for a flow graph on neurons. The method that you chose needs more of all three.")
     return int(counts["usable"] < len(records))
 
-# %% ../../nbs/api/cli/explain.ipynb #9f60a297
+# %% ../../nbs/api/cli/explain.ipynb #c11fabd5
+@contextmanager
+def _without_collecting() -> Iterator[None]:
+    "Loading makes a million objects that are never freed, and Python would search them again and again."
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def _load(args: Namespace, settings: Settings) -> "Explainer":
-    with loading(args.model):
+    with loading(args.model), _without_collecting():
         from rag_circuits.explainer.explainer import Explainer
 
         explainer = Explainer(settings=settings) if args.model is None else Explainer(args.model, settings)

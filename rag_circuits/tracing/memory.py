@@ -5,16 +5,19 @@
 # %% auto #0
 __all__ = ['BASE_BYTES', 'weight_count', 'flow_memory', 'seconds_per_token']
 
-# %% ../../nbs/api/tracing/memory.ipynb #e01f4149
+# %% ../../nbs/api/tracing/memory.ipynb #a978b1f3
+import sys
 import time
+from statistics import median
 from typing import Any
 
 import torch
+from torch import Tensor
 from transformers import AutoModelForCausalLM
 
 from ..models.architectures import PACK_BELOW
-from ..models.forward import KEEP_ALL_BELOW, strip_rows
-from ..models.network import Linear
+from ..models.forward import KEEP_ALL_BELOW, record, strip_rows
+from ..models.network import ACTIVATIONS, Attention, Block, Linear, Mlp, Network, Norm
 
 # %% ../../nbs/api/tracing/memory.ipynb #9378cf97
 def weight_count(config: Any) -> int:
@@ -50,19 +53,40 @@ def flow_memory(
         "flow": (13 * strip + 56 * layers) * tokens,
     }
 
-# %% ../../nbs/api/tracing/memory.ipynb #115bf0d7
-_OVERHEAD = 1.5  # for all that is not a matrix product
-BASE_BYTES = 0.8e9  # for Python and its libraries
+# %% ../../nbs/api/tracing/memory.ipynb #0f0c5678
+BASE_BYTES = 1.0e9  # for Python and its libraries
 
 
-def seconds_per_token(config: Any, device: torch.device, dtype: torch.dtype) -> float:
-    "The estimated seconds that a forward pass takes for each token, on this machine."
-    width = config.hidden_size
-    neurons = _neurons(config)
-    x, layer = (torch.randn(rows, width, device=device).to(dtype) for rows in (256, neurons))
-    times = []
-    for _ in range(8):
+def _one_layer(config: Any, device: torch.device, dtype: torch.dtype) -> Network:
+    width, heads, neurons = config.hidden_size, config.num_attention_heads, _neurons(config)
+    head_dim = getattr(config, "head_dim", None) or width // heads
+    queries, keys = heads * head_dim, getattr(config, "num_key_value_heads", heads) * head_dim
+
+    def linear(outputs: int, inputs: int = width) -> Linear:
+        return Linear(torch.full((outputs, inputs), 1 / inputs, device=device, dtype=dtype)).pack()
+
+    def ones(rows: Tensor, columns: int) -> Tensor:
+        return torch.ones(len(rows), columns, device=device, dtype=dtype)
+
+    norm, (q, k, v) = Norm(torch.ones(width, device=device), 1e-6), map(linear, (queries, keys, keys))
+    attention = Attention(norm, q, k, v, linear(width, queries), head_dim, scale=1, rotary="")
+    mlp = Mlp(norm, linear(neurons), linear(neurons), linear(width, neurons), ACTIVATIONS["silu"])
+    return Network(
+        embed=lambda ids, _: ones(ids, width),
+        rotate=lambda at, _: (ones(at, head_dim), ones(at, head_dim)),
+        blocks=(Block(attention, mlp),),
+        norm=norm,
+        unembed=linear(1),
+        mean_unembed=norm.gain,
+        window=sys.maxsize,
+    )
+
+
+def seconds_per_token(config: Any, device: torch.device, dtype: torch.dtype, tokens: int = 400) -> float:
+    "The estimated seconds that a forward pass takes for each token of a prompt, on this machine."
+    network, ids, times = _one_layer(config, device, dtype), [0] * min(max(tokens, 64), 2048), list[float]()
+    while len(times) < 3 or (sum(times) < 1 and len(times) < 50):
         start = time.perf_counter()
-        float(Linear(layer)(x)[0, 0])
+        float(record(network, ids).stream(1)[0, 0])
         times.append(time.perf_counter() - start)
-    return float(_OVERHEAD * min(times) / len(x) * config.num_hidden_layers * 3 * (1 + width / neurons))
+    return float(median(times) / len(ids) * config.num_hidden_layers)
