@@ -135,7 +135,7 @@ def _dry_run(args: Namespace, records: Spool, settings: Settings) -> int:
         print("These are for a flow graph on neurons. The method that you chose needs more of all three.")
     return int(counts["usable"] < len(records))
 
-# %% ../../nbs/api/cli/explain.ipynb #c11fabd5
+# %% ../../nbs/api/cli/explain.ipynb #dfcdc634
 @contextmanager
 def _without_collecting() -> Iterator[None]:
     "Loading makes a million objects that are never freed, and Python would search them again and again."
@@ -143,7 +143,6 @@ def _without_collecting() -> Iterator[None]:
     try:
         yield
     finally:
-        gc.freeze()
         gc.enable()
 
 
