@@ -228,9 +228,10 @@ def shape_of(model: str) -> Any | None:
     except ModelError:
         return None
 
-# %% ../../nbs/api/study/preflight.ipynb #8160c66f
+# %% ../../nbs/api/study/preflight.ipynb #92baa87d
 def memory_of(step: Step, config: Any, dtype: "torch.dtype", device: str) -> float:
     "The bytes of memory that a notebook needs with this model."
+    from rag_circuits.models.chat import CHAT_BYTES
     from rag_circuits.models.generation import batch_bytes
     from rag_circuits.tracing.memory import flow_memory
     from rag_circuits.transcoders.step import RECIPES
@@ -239,7 +240,7 @@ def memory_of(step: Step, config: Any, dtype: "torch.dtype", device: str) -> flo
     own, text = step.settings, config.get_text_config()
     parts = flow_memory(config, 2 * prompt_tokens(own, 5), dtype=dtype, device=device)
     batch = min(
-        batch_bytes(device),
+        CHAT_BYTES if "endpoint" in own else batch_bytes(device),
         4 * (own.get("questions", 0) or _WHOLE_SPLIT * ("datasets" in own)) * parts["tape"],
     )
     if own.get("basis") != "transcoders" and "training_data" not in own:

@@ -57,7 +57,7 @@ def musique(questions: pd.DataFrame, hops: int) -> pd.DataFrame:
     "The MuSiQue questions with this number of hops."
     return questions[(questions["dataset"] == "musique") & (questions["hops"] == hops)]
 
-# %% ../../nbs/api/study/second_paper.ipynb #6c1b58e4
+# %% ../../nbs/api/study/second_paper.ipynb #82eb5d06
 def _by_depth(three: pd.DataFrame, four: pd.DataFrame, two: pd.DataFrame) -> Iterator[Claim]:
     yield (peak := _inverted(three, "PHC is above 0.5 at 3 hops", 0.702))
     yield _inverted(four, "PHC is above 0.5 at 4 hops", 0.634)
@@ -65,7 +65,7 @@ def _by_depth(three: pd.DataFrame, four: pd.DataFrame, two: pd.DataFrame) -> Ite
     raw, adjusted = (unpaired_difference(getattr(peak, n), getattr(below, n)) for n in ("raw", "adjusted"))
     smaller = min(peak.smaller_class, below.smaller_class)
     name = "it is higher at 3 hops than at 2"
-    yield _claim("PHC", three, name, "no size", raw, adjusted=adjusted, smaller_class=smaller)
+    yield _claim("PHC", three, name, "no size", raw, adjusted=adjusted, smaller_class=smaller, effect=0.06)
 
 
 def _phc(results: str, load: Load = load_answers) -> Iterator[Claim]:
@@ -78,7 +78,7 @@ def _phc(results: str, load: Load = load_answers) -> Iterator[Claim]:
     amplified = combination(
         [(1, own["lexical"]), (-1, own["lexical_closed"])], own["oracle"], groups=own["group"]
     )
-    yield _claim("PHC", own, "retrieval amplifies the inversion", "no size", amplified)
+    yield _claim("PHC", own, "retrieval amplifies the inversion", "no size", amplified, effect=0.06)
 
 
 def _recorded_depths(results: str) -> Iterator[Claim]:
