@@ -85,10 +85,11 @@ def _searched(item: "Explanation | Failure") -> tuple[str, list[tuple[str, str]]
     texts += [value for p in item.example.passages for _, value in _fields(p.metadata)]
     return " ".join([*texts, "has a note" * bool(item.notes)]), list(_fields(item.example.metadata))
 
-# %% ../../nbs/api/viewer/page.ipynb #0428274d
+# %% ../../nbs/api/viewer/page.ipynb #7fee2dc3
 _PLAIN, _BLOCK = 100, 25
 # Where scripts are on, a browser keeps this as text, and builds none of its elements.
 _UNPACKED = b'<noscript class="packed" data-first="%d">%b</noscript>\n'
+_RISKIEST = b'<noscript hidden class="riskiest" data-first="%d">%b</noscript>\n'
 
 
 def _bytes(text: str) -> bytes:
@@ -128,7 +129,7 @@ class _Summary:
             self.most_risk, self.riskiest = risk, (self.total - 1, card)
         return card, searched
 
-# %% ../../nbs/api/viewer/page.ipynb #0590ed21
+# %% ../../nbs/api/viewer/page.ipynb #0edd05f2
 def write_report(
     path: str | Path,
     items: Iterable["Explanation | Failure"],  # made with one model and method, which the page names once
@@ -149,7 +150,7 @@ def write_report(
         about |= {"overview": overview_html(summary.groups), "whole": summary.groups.whole}
         about |= {"fields": sorted(summary.fields), "style": STYLE + PAGE_STYLE}
         place, card = summary.riskiest
-        early = _packed(b"riskiest", place, card) if place >= _PLAIN else b""
+        early = _RISKIEST % (place, card) if card and summary.total > _PLAIN else b""
         digest = b64encode(hashlib.sha256(code).digest()).decode()
         with atomic_write(path) as draft, draft.open("wb") as page:
             page.write(_bytes(render("page", title=title, digest=digest, **about)))

@@ -30,7 +30,7 @@ function unpack(block) {
   if (block.localName === "noscript") return block.textContent;
   const text = atob(block.textContent);
   const bytes = new Uint8Array(text.length).map((_, i) => text.charCodeAt(i));
-  return new Response(new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"))).text();
+  return new Response(new Response(bytes).body.pipeThrough(new DecompressionStream("gzip"))).text();
 }
 
 async function blockOf(place) {
