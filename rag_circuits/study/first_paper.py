@@ -60,7 +60,7 @@ def _routing(rows: pd.DataFrame) -> Iterator[Claim]:
     yield _contrast("routing", rows, "q_q_high", "Q→Q in the high layers", 1)
     yield _contrast("routing", rows, "q_int_high", "Q→INT in the high layers", 1)
 
-# %% ../../nbs/api/study/first_paper.ipynb #03efff18
+# %% ../../nbs/api/study/first_paper.ipynb #79b6e53b
 def _detection(rows: pd.DataFrame) -> Iterator[Claim]:
     tested = rows[(rows["protocol"] == "halves") & (rows["detector"] == "self-judge") & rows["score"].notna()]
     yield Claim(
@@ -100,7 +100,15 @@ def _control(rows: pd.DataFrame) -> Iterator[Claim]:
     yield gain
     moved = replace(gain, paper="not measured", measure="mean change", effect=None, reconstructed=True)
     moved = replace(moved, smaller_class=int(routed.sum()), setting=_setting(rows))
-    yield replace(moved, claim="it raises the QCEG score", raw=changes["qceg"])
+    # The first control multiplies Q→Q, which would raise the score even if the model did nothing new.
+    factor, score = next(iter(rows.attrs.values()))["arms"]["all three"]["question"], before["qceg"][routed]
+    within, outward = factor * (1 + score), 1 - score
+    lead = paired_difference(
+        after["qceg"][routed], (within - outward) / (within + outward), groups=after["group"][routed]
+    )
+    yield replace(
+        moved, claim="it raises the QCEG score", raw=changes["qceg"], control=("its factor alone", lead)
+    )
     # The control multiplies this very route, so it must rise by more than the one that should fall.
     internal, external = (
         (after[name].to_numpy() - before[name].to_numpy())[routed] for name in ("q_int_high", "q_ext")
