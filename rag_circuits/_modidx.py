@@ -3037,6 +3037,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                 'rag_circuits/study/preflight.py'),
                                               'rag_circuits.study.preflight._read': ( 'api/study/preflight.html#_read',
                                                                                       'rag_circuits/study/preflight.py'),
+                                              'rag_circuits.study.preflight._surveyed': ( 'api/study/preflight.html#_surveyed',
+                                                                                          'rag_circuits/study/preflight.py'),
                                               'rag_circuits.study.preflight._traced': ( 'api/study/preflight.html#_traced',
                                                                                         'rag_circuits/study/preflight.py'),
                                               'rag_circuits.study.preflight._trained': ( 'api/study/preflight.html#_trained',

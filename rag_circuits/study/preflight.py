@@ -106,10 +106,10 @@ def fetch(required: Requirements) -> Iterator[tuple[str, Path]]:
     for name in required.benchmarks:
         yield name, benchmark_files(name)[0]
 
-# %% ../../nbs/api/study/preflight.ipynb #1a5e04ef
+# %% ../../nbs/api/study/preflight.ipynb #9faa97c5
 _Settings = Mapping[str, Any]
 _WHOLE_SPLIT = 700  # test questions in each of the reference run's benchmarks
-_OPENING, _REASONING = 130, 200  # the shared instructions; writing a chain of thought
+_OPENING, _REASONING = 130, 330  # the shared instructions; writing a chain of thought
 
 
 def prompt_tokens(own: _Settings, passages: int) -> int:
@@ -131,6 +131,11 @@ def _traced(own: _Settings, passages: int) -> float:
     return prompt_tokens(own, passages) * (1.3 + nodes / 5)
 
 
+def _surveyed(own: _Settings) -> float:
+    "Passes to trace one answer, and to measure its routing and its features."
+    return _traced(own, own["passages"]) + 3 * prompt_tokens(own, own["passages"])
+
+
 def _trained(own: _Settings) -> int:
     "Passes to train transcoders, if they are the basis."
     from rag_circuits.transcoders.step import RECIPES
@@ -141,7 +146,7 @@ def _trained(own: _Settings) -> int:
 def _question_count(own: _Settings) -> int:
     return int((own["questions"] or _WHOLE_SPLIT) * len(own["datasets"]))
 
-# %% ../../nbs/api/study/preflight.ipynb #ffa3b3d0
+# %% ../../nbs/api/study/preflight.ipynb #8d2bb603
 def _control(s: _Settings) -> float:
     read, routing = _read(s, s["passages"]), _traced(s, s["passages"]) if s["graph"] == "direct" else 150
     answers = (3 * s["questions"] + 5 * s["ablated"]) * (read / 2 + _REASONING)
@@ -153,7 +158,7 @@ PASSES: dict[str, Callable[[_Settings], float]] = {
         s["questions"] * (_read(s, s["passages"]) + _REASONING + 4 * _traced(s, s["passages"]))
     ),
     "structure": lambda s: (
-        _question_count(s) * (_read(s, s["passages"]) + _REASONING + _traced(s, s["passages"])) + _trained(s)
+        _question_count(s) * (_read(s, s["passages"]) + _REASONING + _surveyed(s)) + _trained(s)
     ),
     "blame": lambda s: (
         s["questions"] * len(s["prompts"]) * (2.3 + s["passages"] / 2) * prompt_tokens(s, s["passages"])
