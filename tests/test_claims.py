@@ -137,7 +137,7 @@ def test_the_claims_table_finds_what_was_planted_and_no_more(tmp_path):
     rows["density"] += rows["answer_tokens"] / 10
     save_results(rows, str(tmp_path), "structure_toy", **ABOUT)
     assert first_paper_claims(tmp_path / "results").attrs["absent"] == ["control", "detection", "routing_*"]
-    save_results(arms(300, 40, 5), str(tmp_path), "control", **ABOUT)
+    save_results(arms(300, 40, 5), str(tmp_path), "control", **ABOUT, arms={"all three": {"question": 1}})
     save_results(arms(300, 40, 5).query("arm == 'none'"), str(tmp_path), "routing_toy", **ABOUT)
     save_results(scored(), str(tmp_path), "detection", **ABOUT)
     table = first_paper_claims(tmp_path / "results").set_index("claim")

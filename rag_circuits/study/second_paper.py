@@ -112,13 +112,14 @@ def _writers(results: str) -> Iterator[Claim]:
     fewest = int(np.minimum(table["positives"], table["N"] - table["positives"]).min())
     yield _claim("PHC", rows, _CAPABILITY, "0.900", rho, measure="Spearman", effect=0.9, smaller_class=fewest)
 
-# %% ../../nbs/api/study/second_paper.ipynb #e0f3f1df
+# %% ../../nbs/api/study/second_paper.ipynb #2e29729b
 _CONFIDENT, _HUMILITY = "one fact raises the confident-wrong rate", "humility lowers the spike"
 
 
 def _anchoring(rows: pd.DataFrame, column: str, **more: Any) -> Iterator[Claim]:
     "The three claims on the shape of the spike, in one column."
-    claim, (_, net, _, humble) = partial(_claim, "injection", rows, **more), CONTRASTS.values()
+    claim: Callable[..., Claim] = partial(_claim, "injection", rows, **more)
+    _, net, _, humble = CONTRASTS.values()
     change = partial(
         arm_contrast, rows.assign(k=rows["k"].mask(rows["k"] == rows["hops"], -1)), column=column
     )
@@ -134,7 +135,7 @@ def _injection(results: str, load: Load = load_answers) -> Iterator[Claim]:
     yield claim("one fact raises PHC", "+0.043", arm_contrast(rows, SPIKE), effect=0.043)
     one = rows[(rows["arm"] == "gold") & (rows["k"] == 1)]
     sure = int((one["lexical"] >= THRESHOLD).sum())
-    size = {"smaller_class": min(sure, len(one) - sure), "measure": "change in rate"}
+    size: dict[str, Any] = {"smaller_class": min(sure, len(one) - sure), "measure": "change in rate"}
     yield claim(_CONFIDENT, "no size", arm_contrast(rows, SPIKE, "confident_wrong"), **size)
     yield from _anchoring(rows, "lexical")
     paired = partial(claim, smaller_class=len(one))
