@@ -355,8 +355,6 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                       'rag_circuits/cli/explain.py'),
                                           'rag_circuits.cli.explain._settings': ( 'api/cli/explain.html#_settings',
                                                                                   'rag_circuits/cli/explain.py'),
-                                          'rag_circuits.cli.explain._without_collecting': ( 'api/cli/explain.html#_without_collecting',
-                                                                                            'rag_circuits/cli/explain.py'),
                                           'rag_circuits.cli.explain.explain': ( 'api/cli/explain.html#explain',
                                                                                 'rag_circuits/cli/explain.py')},
             'rag_circuits.cli.main': { 'rag_circuits.cli.main._Parser': ('api/cli/main.html#_parser', 'rag_circuits/cli/main.py'),

@@ -6,13 +6,12 @@
 __all__ = ['explain']
 
 # %% ../../nbs/api/cli/explain.ipynb #e4aec864
-import gc
 import signal
 import sys
 from argparse import Namespace
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
@@ -135,19 +134,9 @@ def _dry_run(args: Namespace, records: Spool, settings: Settings) -> int:
         print("These are for a flow graph on neurons. The method that you chose needs more of all three.")
     return int(counts["usable"] < len(records))
 
-# %% ../../nbs/api/cli/explain.ipynb #dfcdc634
-@contextmanager
-def _without_collecting() -> Iterator[None]:
-    "Loading makes a million objects that are never freed, and Python would search them again and again."
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.enable()
-
-
+# %% ../../nbs/api/cli/explain.ipynb #0f90dfd2
 def _load(args: Namespace, settings: Settings) -> "Explainer":
-    with loading(args.model), _without_collecting():
+    with loading(args.model):
         from rag_circuits.explainer.explainer import Explainer
 
         explainer = Explainer(settings=settings) if args.model is None else Explainer(args.model, settings)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Load', 'musique', 'models_table', 'load_chain_rows', 'chain_sets', 'before_the_answer', 'second_paper_claims']
 
-# %% ../../nbs/api/study/second_paper.ipynb #78ea2912
+# %% ../../nbs/api/study/second_paper.ipynb #60a1565f
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -22,11 +22,11 @@ from ..report.claims import Claim, claims_table
 from ..report.confabulation import CONTRASTS, SPIKE, arm_contrast, lead, scores_of
 from ..stats.bootstrap import Estimate, spearman
 from ..stats.calibration import correction_gain
-from ..stats.contrast import SMALLEST_CLASS, auroc, combination, unpaired_difference
+from ..stats.contrast import AUROC_EFFECT, SMALLEST_CLASS, auroc, combination, unpaired_difference
 from .replay import by_writer
 from .results import by_question, escalation_helped, has_results, load_answers, load_results
 
-# %% ../../nbs/api/study/second_paper.ipynb #9ef3dcc0
+# %% ../../nbs/api/study/second_paper.ipynb #e0138f77
 Load = Callable[..., pd.DataFrame]  # `load_answers`, or the same with another label
 
 
@@ -49,7 +49,7 @@ def _inverted(rows: pd.DataFrame, claim: str, paper: float | None, signal: str =
         auroc(rows[signal], rows["oracle"], groups=rows["group"], covariates=words)
         for words in (None, rows["words"])
     )
-    figure, effect = (f"{paper}", paper - 0.5) if paper else ("no size", 0.06)
+    figure, effect = (f"{paper}", paper - 0.5) if paper else ("no size", AUROC_EFFECT)
     return _claim("PHC", rows, claim, figure, raw, adjusted=adjusted, null=0.5, effect=effect, measure="PHC")
 
 
@@ -57,7 +57,7 @@ def musique(questions: pd.DataFrame, hops: int) -> pd.DataFrame:
     "The MuSiQue questions with this number of hops."
     return questions[(questions["dataset"] == "musique") & (questions["hops"] == hops)]
 
-# %% ../../nbs/api/study/second_paper.ipynb #82eb5d06
+# %% ../../nbs/api/study/second_paper.ipynb #3cd6cc0d
 def _by_depth(three: pd.DataFrame, four: pd.DataFrame, two: pd.DataFrame) -> Iterator[Claim]:
     yield (peak := _inverted(three, "PHC is above 0.5 at 3 hops", 0.702))
     yield _inverted(four, "PHC is above 0.5 at 4 hops", 0.634)
@@ -65,7 +65,9 @@ def _by_depth(three: pd.DataFrame, four: pd.DataFrame, two: pd.DataFrame) -> Ite
     raw, adjusted = (unpaired_difference(getattr(peak, n), getattr(below, n)) for n in ("raw", "adjusted"))
     smaller = min(peak.smaller_class, below.smaller_class)
     name = "it is higher at 3 hops than at 2"
-    yield _claim("PHC", three, name, "no size", raw, adjusted=adjusted, smaller_class=smaller, effect=0.06)
+    yield _claim(
+        "PHC", three, name, "no size", raw, adjusted=adjusted, smaller_class=smaller, effect=AUROC_EFFECT
+    )
 
 
 def _phc(results: str, load: Load = load_answers) -> Iterator[Claim]:
@@ -78,7 +80,7 @@ def _phc(results: str, load: Load = load_answers) -> Iterator[Claim]:
     amplified = combination(
         [(1, own["lexical"]), (-1, own["lexical_closed"])], own["oracle"], groups=own["group"]
     )
-    yield _claim("PHC", own, "retrieval amplifies the inversion", "no size", amplified, effect=0.06)
+    yield _claim("PHC", own, "retrieval amplifies the inversion", "no size", amplified, effect=AUROC_EFFECT)
 
 
 def _recorded_depths(results: str) -> Iterator[Claim]:

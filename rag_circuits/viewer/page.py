@@ -85,7 +85,7 @@ def _searched(item: "Explanation | Failure") -> tuple[str, list[tuple[str, str]]
     texts += [value for p in item.example.passages for _, value in _fields(p.metadata)]
     return " ".join([*texts, "has a note" * bool(item.notes)]), list(_fields(item.example.metadata))
 
-# %% ../../nbs/api/viewer/page.ipynb #7fee2dc3
+# %% ../../nbs/api/viewer/page.ipynb #f4eebb5f
 _PLAIN, _BLOCK = 100, 25
 # Where scripts are on, a browser keeps this as text, and builds none of its elements.
 _UNPACKED = b'<noscript class="packed" data-first="%d">%b</noscript>\n'
@@ -98,7 +98,7 @@ def _bytes(text: str) -> bytes:
 
 def _packed(kind: bytes, first: int, content: bytes) -> bytes:
     packed = b64encode(gzip.compress(content, 6, mtime=0))
-    # A browser reads plain text about twice as fast as the inside of a script element.
+    # A browser reads plain text faster than the inside of a script element.
     return b'<div hidden class="%b" data-first="%d">%b</div>\n' % (kind, first, packed)
 
 
