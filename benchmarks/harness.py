@@ -6,8 +6,10 @@ import ctypes
 import gc
 import platform
 import statistics
+import subprocess
 import threading
 import time
+import venv
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from itertools import cycle
@@ -34,6 +36,16 @@ def parser(description: str | None, model: str) -> argparse.ArgumentParser:
     arguments.add_argument("--dtype", choices=["float32", "bfloat16"], help="default: the faster")
     arguments.add_argument("--out", type=Path, default=Path("out/benchmarks"), help="folder for the rows")
     return arguments
+
+
+def peer_python(environments: Path, package: str, version: str, *more: str) -> Path:
+    """The Python of a peer's own environment, which has our version of torch and is made on first use."""
+    python = (folder := environments / package) / "bin/python"
+    if not any(folder.glob(f"lib/*/site-packages/{package.replace('-', '_')}-{version}.dist-info")):
+        venv.create(folder, with_pip=True)
+        wanted = [f"torch=={torch.__version__.split('+')[0]}", f"{package}=={version}", *more]
+        subprocess.run([python, "-m", "pip", "install", *wanted], check=True)
+    return python
 
 
 def example_of_length(model: Model, tokens: int) -> Example:
@@ -114,9 +126,12 @@ def _hardware(model: Model) -> str:
     return f"{names[0] if names else platform.processor()}, {torch.get_num_threads()} threads"
 
 
+def rows_path(out: Path, name: str, model: Model) -> Path:
+    return out / "{}_{device}_{dtype}.parquet".format(name, **model.identity)
+
+
 def save(rows: pd.DataFrame, out: Path, name: str, model: Model, /, **more: Any) -> None:
     """Print the rows, and write them under a name that holds the device and the number type."""
     provenance = {**model.identity, "hardware": _hardware(model), "torch": str(torch.__version__), **more}
-    path = out / "{}_{device}_{dtype}.parquet".format(name, **model.identity)
-    write_rows(path, rows, provenance)
+    write_rows(path := rows_path(out, name, model), rows, provenance)
     print(provenance, rows.to_string(index=False, float_format="{:.3g}".format), f"Rows: {path}", sep="\n")

@@ -10,7 +10,6 @@ import json
 import subprocess
 import sys
 import tempfile
-import venv
 from dataclasses import replace
 from pathlib import Path
 
@@ -36,15 +35,6 @@ from rag_circuits.transcoders.files import load_transcoders
 from rag_circuits.transcoders.sets import TranscoderSet
 
 STEP = 256  # both sides choose this many features in each round
-
-
-def peer_python(folder: Path) -> Path:
-    python = folder / "bin/python"
-    if not any(folder.glob("lib/*/site-packages/circuit_tracer-0.5.0.dist-info")):
-        venv.create(folder, with_pip=True)
-        same_torch = f"torch=={torch.__version__.split('+')[0]}"
-        subprocess.run([python, "-m", "pip", "install", same_torch, "circuit-tracer==0.5.0"], check=True)
-    return python
 
 
 def run_peer(python: Path, model: Model, transcoders: TranscoderSet, job: dict) -> tuple[float, dict]:
@@ -84,9 +74,10 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=256)
     parser.add_argument("--nodes", type=int, default=1024)
     parser.add_argument("--batch", type=int, default=16, choices=[4, 8, 16, 32, 64], help="the peer's")
-    parser.add_argument("--env", type=Path, default=Path("out/circuit-tracer-env"))
+    parser.add_argument("--envs", type=Path, default=Path("out/environments"))
     args = parser.parse_args()
-    python, model = peer_python(args.env), load_model(args.model, device="cpu", dtype=args.dtype)
+    python = harness.peer_python(args.envs, "circuit-tracer", "0.5.0")
+    model = load_model(args.model, device="cpu", dtype=args.dtype)
     transcoders = load_transcoders(args.transcoders, model) if args.transcoders else ensure_transcoders(model)
     example = harness.example_of_length(model, args.tokens)
     prompt = build_prompt(model.tokenizer, replace(example, answer=None))

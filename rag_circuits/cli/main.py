@@ -5,7 +5,9 @@
 # %% auto #0
 __all__ = ['main']
 
-# %% ../../nbs/api/cli/main.ipynb #4c0e268d
+# %% ../../nbs/api/cli/main.ipynb #f719cd9a
+import atexit
+import gc
 import io
 import os
 import sys
@@ -342,9 +344,12 @@ def _parser() -> ArgumentParser:
         command.set_defaults(run=run)
     return parser
 
-# %% ../../nbs/api/cli/main.ipynb #53d3b76b
+# %% ../../nbs/api/cli/main.ipynb #2ff229a3
 def main(argv: Sequence[str] | None = None) -> int:
     "Run `rag-circuits` with these arguments, by default the process's, and return its exit status."
+    if argv is None:  # the process is ours; searching torch's million objects for cycles costs it seconds
+        gc.set_threshold(50_000)
+        atexit.register(gc.freeze)
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
         sys.stdout.reconfigure(errors="backslashreplace")  # a path that the locale can't spell is no failure
     try:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['write_detector', 'read_detector', 'LinearDetector', 'fit_stack', 'fit_linear']
 
-# %% ../../nbs/api/detection/linear.ipynb #a9db6c82
+# %% ../../nbs/api/detection/linear.ipynb #47850640
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -15,7 +15,6 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 from scipy.special import expit, log_expit
-from sklearn.linear_model import LogisticRegression
 
 from ..core.errors import InputError
 from ..core.resources import Arrays, read_arrays, write_arrays
@@ -115,12 +114,14 @@ class LinearDetector:
             path, "linear", lambda h, arrays: replace(cls.from_parts(h, arrays), trained_for=h["trained_for"])
         )
 
-# %% ../../nbs/api/detection/linear.ipynb #197954c0
+# %% ../../nbs/api/detection/linear.ipynb #0374a736
 _STRENGTHS = (0.01, 0.1, 1.0, 10.0)  # scikit-learn's C, before dividing by the number of features
 _INNER_FOLDS = 4
 
 
 def _regress(x: _Floats, labels: NDArray[np.bool_], strength: float) -> tuple[_Floats, float]:
+    from sklearn.linear_model import LogisticRegression  # slow to import, and only fitting needs it
+
     fit = LogisticRegression(C=strength, max_iter=1000).fit(x, labels)
     return fit.coef_[0], float(fit.intercept_[0])
 

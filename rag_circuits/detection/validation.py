@@ -6,14 +6,13 @@
 __all__ = ['Scorer', 'Detector', 'FEWEST', 'GRAPH_SETTINGS', 'TooFewError', 'require_columns', 'training_labels', 'trained_for',
            'require_settings', 'group_folds', 'cross_validate', 'balanced_halves', 'transfer', 'planted_rows']
 
-# %% ../../nbs/api/detection/validation.ipynb #60024ee1
+# %% ../../nbs/api/detection/validation.ipynb #7ebf0fa7
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike, NDArray
-from sklearn.model_selection import StratifiedGroupKFold
 
 from ..core.errors import InputError
 from ..core.graph import Graph, NodeKind, make_edges, make_nodes
@@ -88,13 +87,15 @@ def require_settings(rows: pd.DataFrame, settings: Mapping[str, Any]) -> None:
             if value != settings[name]:
                 raise InputError(f"this detector was trained for {name}={settings[name]!r}, not {value!r}")
 
-# %% ../../nbs/api/detection/validation.ipynb #8864517c
+# %% ../../nbs/api/detection/validation.ipynb #d81769a5
 def _datasets(rows: pd.DataFrame) -> NDArray[np.int_]:
     return pd.factorize(rows["dataset"])[0] if "dataset" in rows else np.zeros(len(rows), int)
 
 
 def group_folds(rows: pd.DataFrame, folds: int, seed: int = 0) -> NDArray[np.int_]:
     "Each row's fold, numbered from 0. Rows of one group share a fold."
+    from sklearn.model_selection import StratifiedGroupKFold  # slow to import, and only fitting needs it
+
     strata, found = 2 * _datasets(rows) + rows["correct"].to_numpy(dtype=int), np.empty(len(rows), int)
     if np.unique(strata, return_counts=True)[1].min() < folds:
         strata = strata % 2
