@@ -4,16 +4,20 @@ import argparse
 import contextlib
 import ctypes
 import gc
+import json
+import os
 import platform
 import statistics
 import subprocess
+import sys
 import threading
 import time
 import venv
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import cycle
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import pandas as pd
@@ -26,6 +30,27 @@ from rag_circuits.data.chains import make_chains
 from rag_circuits.models.loading import Model
 from rag_circuits.models.prompts import build_prompt
 from rag_circuits.runs.rows import write_rows
+
+# A process reports its own peak: the one that its parent is told includes the parent's size at the fork.
+_COMMAND = """
+import json, re, time
+from rag_circuits.cli import explain, main
+spent = {"loaded": 0, "entailing": 0}
+def load(*given, load=explain._load):
+    explainer, spent["loaded"] = load(*given), time.perf_counter()
+    from rag_circuits.models.entailment import _Encoder
+    def read(*given, read=_Encoder.__call__):
+        start, found = time.perf_counter(), read(*given)
+        spent["entailing"] += time.perf_counter() - start
+        return found
+    _Encoder.__call__ = read
+    return explainer
+explain._load = load
+assert main.main() == 0
+peak = int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) * 1024 / 1e9
+seconds = {"loaded_seconds": time.perf_counter() - spent["loaded"], "entailing_seconds": spent["entailing"]}
+print(json.dumps(seconds | {"peak_gb": peak}))
+"""
 
 
 def parser(description: str | None, model: str) -> argparse.ArgumentParser:
@@ -80,6 +105,15 @@ def seconds(work: Callable[[], object]) -> float:
     work()
     synchronise()
     return time.perf_counter() - start
+
+
+def explain(log: Path, options: Sequence[str | Path]) -> dict[str, Any]:
+    """Run `rag-circuits explain` in a process of its own, with an empty cache, and write beside the log."""
+    command = [sys.executable, "-c", _COMMAND, "explain", log, "--out", log.parent, *options]
+    with TemporaryDirectory() as cache:
+        env = os.environ | {"RAG_CIRCUITS_CACHE": cache}
+        printed = subprocess.check_output(command, env=env, text=True)
+    return {"printed": printed, **json.loads(printed.splitlines()[-1])}
 
 
 def take_turns(jobs: Mapping[str, Callable[[], object]], rounds: int) -> list[dict[str, float]]:

@@ -16,6 +16,7 @@ from functools import cache
 from itertools import chain, zip_longest
 from pathlib import Path
 from subprocess import PIPE, Popen
+from tempfile import NamedTemporaryFile
 from typing import Any
 
 import harness
@@ -49,11 +50,13 @@ WARM_UP = Example("", "Which river?", (Passage("The Aul. It is wide."),), "The A
 def answers(model: Model, split: str, long: int, cited: int, short: int) -> Iterator[tuple[str, Example]]:
     """RAGTruth's answers, WiCE's claims, and the model's own answers on HotpotQA, in turns."""
     logged = {e.group: e for e in load_ragtruth("qa", "test" if split == "test" else "train")}
-    asked = load_questions("hotpotqa", split=split, n=short, passages=4) if short else []
+    claims = load_cited("wice")[:: 1 if split == "test" else -1]
+    skip = 560 if split == "test" else 0  # the first test questions have helped to design the trace
+    asked = load_questions("hotpotqa", split=split, n=skip + short, passages=3)[skip:] if short else []
     written = {n: r.text for n, r in responses(model, asked, Style()) if isinstance(r, Response)}
     sets = {
         "long": list(logged.values())[:long],
-        "cited": load_cited("wice")[:: 1 if split == "test" else -1][:cited],
+        "cited": [replace(e, system="Answer from the passages.") for e in claims[:cited]],
         "short": [replace(asked[n], answer=text) for n, text in sorted(written.items())],
     }
     return filter(None, chain(*zip_longest(*([(name, e) for e in own] for name, own in sets.items()))))
@@ -110,7 +113,7 @@ def measure(model: Model, example: Example, tools: dict[str, Popen[str]]) -> Ite
 
 def main() -> None:
     parser = harness.parser(__doc__, DEFAULT_MODEL)
-    for name, count in {"long": 12, "cited": 24, "short": 8}.items():
+    for name, count in {"long": 10, "cited": 20, "short": 8}.items():
         parser.add_argument(f"--{name}", type=int, default=count, help="how many such answers")
     parser.add_argument("--split", choices=["dev", "test"], default="test")
     parser.add_argument("--envs", type=Path, default=Path("out/environments"))
@@ -121,11 +124,12 @@ def main() -> None:
     side, path = Path(__file__).with_name("sources_side.py"), harness.rows_path(args.out, "sources", model)
     rows = pd.read_parquet(path).to_dict("records") if path.exists() else []
     arguments = [str(fetch_model(args.model)), model.identity["dtype"]]
-    quiet = os.environ | {"HF_HUB_OFFLINE": "1", "TQDM_DISABLE": "1", "PYTHONWARNINGS": "ignore"}
+    env = os.environ | {"HF_HUB_OFFLINE": "1", "TQDM_DISABLE": "1", "PYTHONWARNINGS": "ignore"}
     with ExitStack() as stack:
-        tools = {}
+        tools, env["TOKENIZER_FILE"] = {}, stack.enter_context(NamedTemporaryFile()).name
+        model.tokenizer.backend_tokenizer.save(env["TOKENIZER_FILE"])
         for name, python in pythons.items():
-            started = Popen([python, side, name, *arguments], stdin=PIPE, stdout=PIPE, text=True, env=quiet)
+            started = Popen([python, side, name, *arguments], stdin=PIPE, stdout=PIPE, text=True, env=env)
             tools[name] = stack.enter_context(started)
             ask(tools[name], case_of(WARM_UP, build_prompt(model.tokenizer, WARM_UP)))
         for kind, example in answers(model, args.split, args.long, args.cited, args.short):

@@ -32,7 +32,9 @@ def pretrained(folder: str, dtype: str, **options: Any) -> tuple[Any, Any]:
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=getattr(torch, dtype), **options)
-    return model.requires_grad_(False), AutoTokenizer.from_pretrained(folder)
+    # Versions of transformers split a few texts differently, so the peer is given our tokenizer.
+    tokenizer = AutoTokenizer.from_pretrained(folder, tokenizer_file=os.environ["TOKENIZER_FILE"])
+    return model.requires_grad_(False), tokenizer
 
 
 def ours(folder: str, dtype: str, *, fast: bool) -> Tool:

@@ -3339,7 +3339,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                      'rag_circuits/tracing/flow.py'),
                                            'rag_circuits.tracing.flow.Candidates.__init__': ( 'api/tracing/flow.html#candidates.__init__',
                                                                                               'rag_circuits/tracing/flow.py'),
-                                           'rag_circuits.tracing.flow.Candidates._list': ( 'api/tracing/flow.html#candidates._list',
+                                           'rag_circuits.tracing.flow.Candidates._sift': ( 'api/tracing/flow.html#candidates._sift',
                                                                                            'rag_circuits/tracing/flow.py'),
                                            'rag_circuits.tracing.flow.Candidates._trim': ( 'api/tracing/flow.html#candidates._trim',
                                                                                            'rag_circuits/tracing/flow.py'),

@@ -18,39 +18,50 @@ from ..models.forward import Tape
 from .backward import FlowStrip, LayerPass
 from .targets import Target
 
-# %% ../../nbs/api/tracing/flow.ipynb #0dcf0388
+# %% ../../nbs/api/tracing/flow.ipynb #df039da5
+_GATHERED = 2**17  # weights, which fit in a processor's cache; a GPU gathers 32 times as many
+
+
 class Candidates:
     "The `limit` heaviest edges among all that were added; with no limit, every edge that is not zero."
 
     def __init__(self, limit: int | None) -> None:
         self._limit, self._floor, self._total = limit, 0.0, 0.0
         self._edges, self._count = [make_edges([], [], [])], 0
+        self._gathered: list[tuple[Tensor, int, NDArray[np.integer]]] = []
 
     def add(
         self,
-        weights: Tensor,  # (targets, consecutive source positions)
+        weights: Tensor,  # (targets, consecutive source positions); it is kept, and changed
         first_source: int,  # the node number of position 0; the others follow it
         targets: NDArray[np.integer],  # the rows' node numbers
         first_position: int = 0,  # the position of the first column
     ) -> None:
         "Add a matrix of edges."
-        size = weights.abs()
         if self._limit is not None and not first_position:
-            size[:, 0] = 0
-        sums = size.sum(1)
-        self._total += float(sums.double().sum())
-        if self._limit is not None and not self._floor:  # the heaviest rows give a safe floor cheaply
-            sample = size[sums.topk(min(len(sums), 10 * self._limit // size.shape[1] + 1)).indices].flatten()
-            if len(sample) > self._limit:
-                self._floor = float(sample.topk(self._limit, sorted=False).values.min())
-        if float(size.max()) >= self._floor:
-            self._list(weights, size, first_source + first_position, targets)
+            weights[:, 0] = 0
+        most = _GATHERED * (1 if weights.is_cpu else 32)
+        rows = max(most // weights.shape[1], 1)
+        for top in range(0, len(weights), rows):
+            self._gathered.append(
+                (weights[top : top + rows], first_source + first_position, targets[top : top + rows])
+            )
+            if sum(own.numel() for own, *_ in self._gathered) >= most // 2:
+                self._sift()
 
-    def _list(self, weights: Tensor, size: Tensor, first_source: int, targets: NDArray[np.integer]) -> None:
-        rows, columns = (size >= self._floor if self._floor else size > 0).nonzero().T
-        ends = columns.cpu().numpy() + first_source, targets[rows.cpu().numpy()]
-        self._edges.append(make_edges(*ends, weights[rows, columns].cpu().numpy()))
-        self._count += len(rows)
+    def _sift(self) -> None:
+        (matrices, firsts, targets), self._gathered = zip(*self._gathered, strict=True), []
+        size = (weights := torch.cat([own.flatten() for own in matrices])).abs()
+        self._total += float(size.sum())
+        if self._limit is not None and not self._floor and len(size) > self._limit:
+            self._floor = float(size.topk(self._limit, sorted=False).values.min())
+        found = (size >= self._floor if self._floor else size > 0).nonzero()[:, 0]
+        widths = np.repeat([own.shape[1] for own in matrices], heights := list(map(len, matrices)))
+        starts, at = np.cumsum(widths) - widths, found.cpu().numpy()
+        rows = np.searchsorted(starts, at, "right") - 1
+        ends = np.repeat(firsts, heights)[rows] + at - starts[rows], np.concatenate(targets)[rows]
+        self._edges.append(make_edges(*ends, weights[found].cpu().numpy()))
+        self._count += len(at)
         if self._limit is not None and self._count > 2 * self._limit:
             self._trim()
 
@@ -64,6 +75,8 @@ class Candidates:
 
     def result(self) -> tuple[NDArray[np.void], float]:
         "The edges, and the absolute weight of those that are not listed."
+        if self._gathered:
+            self._sift()
         self._trim()
         listed = float(np.abs(self._edges[0]["weight"]).sum(dtype=float))
         return self._edges[0], max(self._total - listed, 0.0) if self._floor else 0.0
@@ -86,14 +99,14 @@ def token_graph(weights: Tensor, targets: NDArray[np.integer], limit: int | None
         make_nodes(NodeKind.TOKEN, np.arange(weights.shape[1])), edges, info={"unlisted_weight": unlisted}
     )
 
-# %% ../../nbs/api/tracing/flow.ipynb #18e55626
+# %% ../../nbs/api/tracing/flow.ipynb #60c321da
 class FlowGraph:
     "Builds the `flow` graph. Give `backward` its `add_layer` in `watch`, and `add_strip` in `watch_flow`."
 
     def __init__(self, tape: Tape, target: Target, limit: int | None, view: str = "layer") -> None:
         self._tape, self._target, self._limit, length = tape, target, limit, len(tape.ids)
         self._positions, self._attention = np.arange(length), Candidates(limit)
-        self._residual: list[NDArray[np.void]] = []
+        self._residual: dict[int, Tensor] = {}
         self._own = target.directions.new_zeros(length)  # each position's attention to itself, in this layer
         self._summed = target.directions.new_zeros(length, length) if view == "token" else None
 
@@ -102,18 +115,15 @@ class FlowGraph:
         if self._summed is not None:
             self._summed[strip.targets, strip.sources] += strip.values
             return
-        length, own = len(self._positions), strip.values.diagonal(strip.targets.start - strip.sources.start)
-        self._own[strip.targets] = own
+        length, weights = len(self._positions), strip.values.clone()  # other watchers see the same strip
+        self._own[strip.targets] = own = weights.diagonal(strip.targets.start - strip.sources.start)
         own.zero_()
         above = (strip.layer + 1) * length + self._positions[strip.targets]
-        self._attention.add(strip.values, strip.layer * length, above, strip.sources.start)
-        own.copy_(self._own[strip.targets])  # other watchers see the same strip
+        self._attention.add(weights, strip.layer * length, above, strip.sources.start)
 
     def add_layer(self, found: LayerPass) -> None:
         "Take the residual edges of a layer."
-        below = found.layer * len(self._positions) + self._positions
-        weights = (found.carried + self._own).cpu().numpy()
-        self._residual.append(make_edges(below, below + len(below), weights, True))
+        self._residual[found.layer] = found.carried + self._own
         self._own.zero_()
 
     def graph(self) -> Graph:
@@ -125,33 +135,35 @@ class FlowGraph:
         value = (target.weights * (target.logits - target.offsets)).cpu().numpy()
         logits = make_edges(read, len(nodes) + np.arange(len(read)), value, True)
         attention, unlisted = self._attention.result()
-        edges = np.concatenate([attention, *self._residual, logits])
+        below = (np.array(list(self._residual))[:, None] * len(self._positions) + self._positions).ravel()
+        stays = torch.cat(list(self._residual.values())).cpu().numpy()
+        edges = np.concatenate(
+            [attention, make_edges(below, below + len(self._positions), stays, True), logits]
+        )
         return Graph(np.concatenate([nodes, target.nodes(layers)]), edges, info={"unlisted_weight": unlisted})
 
-# %% ../../nbs/api/tracing/flow.ipynb #14cf1c98
+# %% ../../nbs/api/tracing/flow.ipynb #759c6b69
 class ResponseFlow:
     "Sums, over layers, the flow into the position before each token of the response."
 
-    def __init__(self, prompt: Prompt) -> None:
+    def __init__(self, prompt: Prompt, device: torch.device) -> None:
         self._prompt, self._span = prompt, response_span(prompt)
-        self._flow = torch.zeros(len(self._span), len(prompt))
+        self._flow = torch.zeros(len(self._span), len(prompt), device=device)
 
     def add_strip(self, strip: FlowStrip) -> None:
         "Take the response's rows of a strip."
         first, top = self._span.start - 1, strip.targets.start
         low, high = max(first, top), min(first + len(self._span), strip.targets.stop)
         if low < high:
-            self._flow[low - first : high - first, strip.sources] += strip.values[
-                low - top : high - top
-            ].cpu()
+            self._flow[low - first : high - first, strip.sources] += strip.values[low - top : high - top]
             self._flow[low - first : high - first, 0] = 0  # the attention sink
 
     def tokens(self) -> NDArray[np.float16]:
         "A row for each token of the response, as shares of its absolute sum."
         totals = torch.linalg.vector_norm(self._flow, 1, dim=1, keepdim=True).clamp(min=1e-30)
-        return np.asarray((self._flow / totals).half().numpy())
+        return np.asarray((self._flow / totals).half().cpu().numpy())
 
     def sentences(self) -> NDArray[np.float32]:
         "A row for each sentence of the response: the sum of its tokens' flow."
-        rows = [self._flow[np.array(own) - self._span.start].sum(0) for own in answer_sentences(self._prompt)]
-        return (torch.stack(rows) if rows else self._flow).numpy()
+        rows = [own.sum(0) for own in self._flow.cpu().split(list(map(len, answer_sentences(self._prompt))))]
+        return (torch.stack(rows) if rows else self._flow).cpu().numpy()

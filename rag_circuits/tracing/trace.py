@@ -196,7 +196,7 @@ def _sources(
         flow.tokens() if flow and by_token else none.astype(np.float16),
     )
 
-# %% ../../nbs/api/tracing/trace.ipynb #1aab932e
+# %% ../../nbs/api/tracing/trace.ipynb #add576ec
 @torch.no_grad()
 def trace(
     model: Model,
@@ -225,7 +225,10 @@ def trace(
         _passed_back(tape, prompt, _span(prompt, method, span), sharing) if method.pass_back else (asked, 0.0)
     )
     layers, strips, build = _builder(tape, target, basis, method)
-    flow, whole = ResponseFlow(prompt) if by_token or by_sentence else None, bool(watch and strips)
+    flow, whole = (
+        ResponseFlow(prompt, model.network.device) if by_token or by_sentence else None,
+        bool(watch and strips),
+    )
     sourced = [flow.add_strip] if flow else []
     strips += sourced if sharing is basis else []
     found = backward(tape, target, basis, watch=[*watch, *layers], watch_flow=strips, flow=whole)
