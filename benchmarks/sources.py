@@ -113,7 +113,7 @@ def measure(model: Model, example: Example, tools: dict[str, Popen[str]]) -> Ite
 
 def main() -> None:
     parser = harness.parser(__doc__, DEFAULT_MODEL)
-    for name, count in {"long": 10, "cited": 20, "short": 8}.items():
+    for name, count in {"long": 8, "cited": 30, "short": 14}.items():
         parser.add_argument(f"--{name}", type=int, default=count, help="how many such answers")
     parser.add_argument("--split", choices=["dev", "test"], default="test")
     parser.add_argument("--envs", type=Path, default=Path("out/environments"))
@@ -121,7 +121,8 @@ def main() -> None:
     model = load_model(args.model, device="cpu", dtype=args.dtype)
     pythons = dict.fromkeys(["explain", "explain --fast"], Path(sys.executable))
     pythons |= {name: harness.peer_python(args.envs, name, own, TRANSFORMERS) for name, own in PEERS.items()}
-    side, path = Path(__file__).with_name("sources_side.py"), harness.rows_path(args.out, "sources", model)
+    side, file = Path(__file__).with_name("sources_side.py"), f"sources_{Path(args.model).name}"
+    path = harness.rows_path(args.out, file, model)
     rows = pd.read_parquet(path).to_dict("records") if path.exists() else []
     arguments = [str(fetch_model(args.model)), model.identity["dtype"]]
     env = os.environ | {"HF_HUB_OFFLINE": "1", "TQDM_DISABLE": "1", "PYTHONWARNINGS": "ignore"}
@@ -135,7 +136,7 @@ def main() -> None:
         for kind, example in answers(model, args.split, args.long, args.cited, args.short):
             if not any(row["id"] == example.id for row in rows):
                 rows += [{"answers": kind} | row for row in measure(model, example, tools)]
-                harness.save(pd.DataFrame(rows), args.out, "sources", model, split=args.split, peers=PEERS)
+                harness.save(pd.DataFrame(rows), args.out, file, model, split=args.split, peers=PEERS)
     print(peer_table(pd.DataFrame(rows)).to_string(index=False))
 
 

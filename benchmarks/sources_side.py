@@ -106,7 +106,7 @@ def lxt(folder: str, dtype: str) -> Tool:
 
 
 def flashtrace(folder: str, dtype: str) -> Tool:
-    """Its default method, once for each sentence."""
+    """Its method for a span, once for each sentence. Its default one is for an answer after reasoning."""
     from flashtrace import FlashTrace
 
     model, tokenizer = pretrained(folder, dtype, attn_implementation="eager")
@@ -118,7 +118,11 @@ def flashtrace(folder: str, dtype: str) -> Tool:
         assert tokenizer([prompt, target])["input_ids"] == [case["ids"][:start], case["ids"][start:]]
         spans = [(own[0] - start, own[-1] - start) for own in case["sentences"]]
         return by_source(
-            [tracer.trace(prompt=prompt, target=target, output_span=s).scores for s in spans], case
+            [
+                tracer.trace(prompt=prompt, target=target, output_span=s, method="ifr-span").scores
+                for s in spans
+            ],
+            case,
         )
 
     return run

@@ -53,8 +53,11 @@ def flow_memory(
         "flow": (13 * strip + 56 * layers) * tokens,
     }
 
-# %% ../../nbs/api/tracing/memory.ipynb #0f0c5678
+# %% ../../nbs/api/tracing/memory.ipynb #f200af75
 BASE_BYTES = 1.0e9  # for Python and its libraries
+_WHOLE = (
+    1.15  # a layer is slower in a whole model, whose weights and tape don't stay in the processor's cache
+)
 
 
 def _one_layer(config: Any, device: torch.device, dtype: torch.dtype) -> Network:
@@ -89,4 +92,4 @@ def seconds_per_token(config: Any, device: torch.device, dtype: torch.dtype, tok
         start = time.perf_counter()
         float(record(network, ids).stream(1)[0, 0])
         times.append(time.perf_counter() - start)
-    return float(median(times) / len(ids) * config.num_hidden_layers)
+    return float(_WHOLE * median(times) / len(ids) * config.num_hidden_layers)
