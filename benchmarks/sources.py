@@ -113,7 +113,7 @@ def measure(model: Model, example: Example, tools: dict[str, Popen[str]]) -> Ite
 
 def main() -> None:
     parser = harness.parser(__doc__, DEFAULT_MODEL)
-    for name, count in {"long": 8, "cited": 30, "short": 14}.items():
+    for name, count in {"long": 8, "cited": 24, "short": 10}.items():
         parser.add_argument(f"--{name}", type=int, default=count, help="how many such answers")
     parser.add_argument("--split", choices=["dev", "test"], default="test")
     parser.add_argument("--envs", type=Path, default=Path("out/environments"))
