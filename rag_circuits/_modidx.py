@@ -2865,6 +2865,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                           'rag_circuits.study.blame._hit': ('api/study/blame.html#_hit', 'rag_circuits/study/blame.py'),
                                           'rag_circuits.study.blame._overlap': ( 'api/study/blame.html#_overlap',
                                                                                  'rag_circuits/study/blame.py'),
+                                          'rag_circuits.study.blame._reached': ( 'api/study/blame.html#_reached',
+                                                                                 'rag_circuits/study/blame.py'),
                                           'rag_circuits.study.blame.blame_table': ( 'api/study/blame.html#blame_table',
                                                                                     'rag_circuits/study/blame.py'),
                                           'rag_circuits.study.blame.measure_blame': ( 'api/study/blame.html#measure_blame',

@@ -10,7 +10,7 @@ START, END = "<!-- results: written by scripts/readme.py -->", "<!-- end of resu
 ROWS = {
     "[Does it find large models' unsupported answers?](nbs/paper/18_risk.ipynb)": headlines.verdicts,
     "[Is the top passage the one that matters most?](nbs/paper/08_blame.ipynb)": headlines.top_passage,
-    "[Is it faster than ContextCite's method?](nbs/paper/08_blame.ipynb)": headlines.speed,
+    "[Does it find sources faster than other tools?](nbs/paper/08_blame.ipynb)": headlines.speed,
     "[Does the first paper's attention control help?](nbs/paper/06_control.ipynb)": headlines.control,
     "[Does the second paper's router help?](nbs/paper/16_router.ipynb)": headlines.router,
 }

@@ -60,10 +60,15 @@ def measure_blame(model: Model, examples: Sequence[Example], style: Style, metho
 
     return measure("blame", measurement, model, examples, style, {"method": asdict(method)})
 
-# %% ../../nbs/api/study/blame.ipynb #79f52935
+# %% ../../nbs/api/study/blame.ipynb #91471993
 def _hit(scores: Sequence[float], drops: Sequence[float]) -> float:
     top = np.asarray(scores) == np.max(scores)
     return float(top[np.argmax(drops)] / top.sum())
+
+
+def _reached(scores: pd.Series, drops: pd.Series) -> float:
+    chosen = [np.mean(np.asarray(d)[np.asarray(s) == np.max(s)]) for s, d in zip(scores, drops, strict=True)]
+    return float(np.sum(chosen) / (sum(map(max, drops)) or np.nan))
 
 
 def blame_table(rows: pd.DataFrame) -> pd.DataFrame:
@@ -82,6 +87,9 @@ def blame_table(rows: pd.DataFrame) -> pd.DataFrame:
                     "N": len(part),
                     "right": estimate,
                     "share's lead": lead,
+                    "part of the largest drop": _reached(
+                        part["drop"].map(np.ones_like) if name == "chance" else part[name], part["drop"]
+                    ),
                 }
             )
     return pd.DataFrame(table)

@@ -6,17 +6,19 @@
 __all__ = ['Headline', 'verdicts', 'top_passage', 'speed', 'repair', 'structure', 'detector', 'control', 'anchoring', 'injection',
            'router']
 
-# %% ../../nbs/api/study/headlines.ipynb #30eca87a
+# %% ../../nbs/api/study/headlines.ipynb #ec2fbb62
+from functools import partial
+
 from ..report.confabulation import SPIKE, arm_contrast, scores_of
 from ..report.detection import detector_table, repair_table, verdict_scores
 from ..report.routing import control_table
 from ..report.structure import mean_auroc
 from ..stats.contrast import auroc
-from .blame import blame_table, sentence_table
+from .blame import blame_table, peer_ratio
 from .results import load_answers, load_results
 from .second_paper import chain_sets, load_chain_rows
 
-# %% ../../nbs/api/study/headlines.ipynb #073ae6c2
+# %% ../../nbs/api/study/headlines.ipynb #264ab8e0
 Headline = tuple[str, str]
 
 
@@ -44,12 +46,13 @@ def top_passage() -> Headline:
 
 
 def speed() -> Headline:
-    "The trace's speed and quality beside our implementation of ContextCite's method."
-    times = sentence_table(load_results("", "benchmarks/sentences_*")).set_index("measure").iloc[:, -1]
-    logged, generated = times["seconds, for a logged answer"], times["seconds, after generating"].value
+    "The speed and quality of each sentence's sources in long answers, beside two packages."
+    ratio = partial(peer_ratio, load_results("", "benchmarks/sources_*").query("answers == 'long'"))
+    times = [f"{ratio('seconds', peer, 'explain --fast'):.1f}" for peer in ("context-cite", "lxt")]
+    drops = [f"{ratio('drop_1', 'explain --fast', peer):.0%}" for peer in ("context-cite", "lxt")]
     return (
-        f"{logged:.1f} times faster for a logged answer, and {generated:.1f} times after generating it",
-        f"its top three sentences cause {times['drop, top 3 removed']:.0%} of the drop that ContextCite's do",
+        f"{times[0]} times as fast as context-cite with `--fast`, and {times[1]} times as fast as lxt",
+        f"removing its top source causes {drops[0]} and {drops[1]} of the drop that theirs do",
     )
 
 

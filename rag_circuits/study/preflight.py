@@ -146,11 +146,11 @@ def _trained(own: _Settings) -> int:
 def _question_count(own: _Settings) -> int:
     return int((own["questions"] or _WHOLE_SPLIT) * len(own["datasets"]))
 
-# %% ../../nbs/api/study/preflight.ipynb #8d2bb603
+# %% ../../nbs/api/study/preflight.ipynb #ba8fcb94
 def _control(s: _Settings) -> float:
     read, routing = _read(s, s["passages"]), _traced(s, s["passages"]) if s["graph"] == "direct" else 150
-    answers = (3 * s["questions"] + 5 * s["ablated"]) * (read / 2 + _REASONING)
-    return float(len(s["datasets"]) * (answers + 2 * s["rerouted"] * routing + s["tuned"] * 27 * 110))
+    answers = (3 * _question_count(s) + 5 * s["ablated"] * len(s["datasets"])) * (read / 2 + _REASONING)
+    return float(answers + len(s["datasets"]) * (2 * s["rerouted"] * routing + s["tuned"] * 27 * 110))
 
 
 PASSES: dict[str, Callable[[_Settings], float]] = {
