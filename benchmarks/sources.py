@@ -37,7 +37,7 @@ from rag_circuits.logs.fields import as_record
 from rag_circuits.models.forward import Tape
 from rag_circuits.models.generation import Response
 from rag_circuits.models.hub import fetch_model
-from rag_circuits.models.loading import DEFAULT_MODEL, Model, load_model
+from rag_circuits.models.loading import Model, load_model
 from rag_circuits.models.prompts import Style, build_prompt
 from rag_circuits.study.blame import REMOVED, peer_table
 from rag_circuits.viewer.words import passage_sentences
@@ -112,7 +112,7 @@ def measure(model: Model, example: Example, tools: dict[str, Popen[str]]) -> Ite
 
 
 def main() -> None:
-    parser = harness.parser(__doc__, DEFAULT_MODEL)
+    parser = harness.parser(__doc__, "HuggingFaceTB/SmolLM2-135M-Instruct")
     for name, count in {"long": 8, "cited": 24, "short": 10}.items():
         parser.add_argument(f"--{name}", type=int, default=count, help="how many such answers")
     parser.add_argument("--split", choices=["dev", "test"], default="test")

@@ -149,8 +149,11 @@ def _question_count(own: _Settings) -> int:
 # %% ../../nbs/api/study/preflight.ipynb #ba8fcb94
 def _control(s: _Settings) -> float:
     read, routing = _read(s, s["passages"]), _traced(s, s["passages"]) if s["graph"] == "direct" else 150
-    answers = (3 * _question_count(s) + 5 * s["ablated"] * len(s["datasets"])) * (read / 2 + _REASONING)
-    return float(answers + len(s["datasets"]) * (2 * s["rerouted"] * routing + s["tuned"] * 27 * 110))
+    asked, sets = _question_count(s), len(s["datasets"])
+    answers = (2 * asked + min(asked, s["retuned"] * sets) + 5 * s["ablated"] * sets) * (
+        read / 2 + _REASONING
+    )
+    return float(answers + sets * (2 * s["rerouted"] * routing + s["tuned"] * 27 * 110))
 
 
 PASSES: dict[str, Callable[[_Settings], float]] = {
