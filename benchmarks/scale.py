@@ -33,7 +33,7 @@ def run(folder: Path, model: Path, size: int) -> dict[str, float]:
 
 
 parser = harness.parser(__doc__, "HuggingFaceTB/SmolLM2-135M-Instruct")  # lends its tokenizer
-parser.add_argument("--sizes", type=int, nargs="+", default=[200, 2000])
+parser.add_argument("--sizes", type=int, nargs="+", default=[100, 1000])
 args = parser.parse_args()
 with TemporaryDirectory() as scratch:
     harness.save_tiny_model(tiny := Path(scratch, "tiny"), args.model)
