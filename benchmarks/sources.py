@@ -43,7 +43,8 @@ from rag_circuits.study.blame import REMOVED, peer_table
 from rag_circuits.viewer.words import passage_sentences
 
 PEERS = {"context-cite": "0.0.4", "lxt": "2.1", "flashtrace": "0.1.1"}
-TRANSFORMERS = "transformers==4.57.6"  # lxt does not import with version 5
+# lxt does not import with transformers 5, nor context-cite with an old datasets.
+ALSO = "transformers==4.57.6", "datasets>=3"
 WARM_UP = Example("", "Which river?", (Passage("The Aul. It is wide."),), "The Aul.", system="Answer.")
 
 
@@ -120,7 +121,7 @@ def main() -> None:
     args = parser.parse_args()
     model = load_model(args.model, device="cpu", dtype=args.dtype)
     pythons = dict.fromkeys(["explain", "explain --fast"], Path(sys.executable))
-    pythons |= {name: harness.peer_python(args.envs, name, own, TRANSFORMERS) for name, own in PEERS.items()}
+    pythons |= {name: harness.peer_python(args.envs, name, own, *ALSO) for name, own in PEERS.items()}
     side, file = Path(__file__).with_name("sources_side.py"), f"sources_{Path(args.model).name}"
     path = harness.rows_path(args.out, file, model)
     rows = pd.read_parquet(path).to_dict("records") if path.exists() else []

@@ -92,11 +92,15 @@ def _count(log: Path, records: Spool, settings: Settings, tokenizer: Any, window
             continue
         written = 0 if record.answer is not None else 60 if record.prompt or settings.prompt != "short" else 6
         answered = len(prompt.positions(Region.ANSWER)) + written
-        again = settings.verify * (1.5 + len(record.passages) / 2)
-        again += bool(settings.repair) * (2 + (settings.corpus is not None))
-        passes = (len(prompt) + written) * (2 - settings.fast + again) + 4 * written + 3 * answered + _CHECK
-        counts.update(usable=1, tokens=len(prompt), passes=round(passes), unanswered=int(written > 0))
-        counts["longest"] = max(counts["longest"], len(prompt) + written)
+        whole = len(prompt) + written
+        rest = whole - min(prompt.positions(Region.PASSAGE), default=0)  # the opening is often copied
+        passes = (
+            (rest + 4 * written if written else whole) + whole * (not settings.fast) + 3 * answered + _CHECK
+        )
+        passes += settings.verify * (whole + rest * (1 + len(record.passages)) // 2)
+        passes += bool(settings.repair) * whole * (2 + (settings.corpus is not None))
+        counts.update(usable=1, tokens=len(prompt), passes=passes, unanswered=int(written > 0))
+        counts["longest"] = max(counts["longest"], whole)
     return counts
 
 # %% ../../nbs/api/cli/explain.ipynb #e409e583

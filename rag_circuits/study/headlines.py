@@ -47,11 +47,13 @@ def top_passage() -> Headline:
 
 def speed() -> Headline:
     "The speed and quality of each sentence's sources in long answers, beside two packages."
-    ratio = partial(peer_ratio, load_results("", "benchmarks/sources_*").query("answers == 'long'"))
-    times = [f"{ratio('seconds', peer, 'explain --fast'):.1f}" for peer in ("context-cite", "lxt")]
-    drops = [f"{ratio('drop_1', 'explain --fast', peer):.0%}" for peer in ("context-cite", "lxt")]
+    rows = load_results("", "benchmarks/sources_*").query("answers == 'long'")
+    ratio, count = partial(peer_ratio, rows), rows["id"].nunique()
+    times = [f"{ratio('seconds', peer, 'explain --fast').value:.1f}" for peer in ("context-cite", "lxt")]
+    drops = [f"{ratio('drop_1', 'explain --fast', peer).value:.0%}" for peer in ("context-cite", "lxt")]
     return (
-        f"{times[0]} times as fast as context-cite with `--fast`, and {times[1]} times as fast as lxt",
+        f"{times[0]} times as fast as context-cite with `--fast`, and {times[1]} times as fast as lxt, "
+        f"on just {count} long answers",
         f"removing its top source causes {drops[0]} and {drops[1]} of the drop that theirs do",
     )
 
@@ -95,8 +97,8 @@ def control() -> Headline:
     own, tuned = control_table(load_results("", "control"), ["all three", "tuned"]).to_dict("records")
     counts = f"fixes {own['fixed']} of {own['N']:,} answers and breaks {own['broken']}"
     return (
-        f"{counts}, a change in accuracy of {own['gain']:+.2f}",
-        f"{tuned['gain']:+.2f} with tuned factors, and +0.05 in the paper",
+        f"{counts}, a change in accuracy of {own['gain']:+.3f}",
+        f"{tuned['gain']:+.3f} with tuned factors, and +0.051 in the paper",
     )
 
 
