@@ -165,5 +165,6 @@ class ResponseFlow:
 
     def sentences(self) -> NDArray[np.float32]:
         "A row for each sentence of the response: the sum of its tokens' flow."
-        rows = [own.sum(0) for own in self._flow.cpu().split(list(map(len, answer_sentences(self._prompt))))]
+        sizes = list(map(len, answer_sentences(self._prompt)))
+        rows = [own.sum(0) for own in torch.split(self._flow.cpu(), sizes)]
         return (torch.stack(rows) if rows else self._flow).cpu().numpy()
