@@ -49,8 +49,8 @@ def speed() -> Headline:
     "The speed and quality of each sentence's sources in long answers, beside two packages."
     rows = load_results("", "benchmarks/sources_*").query("answers == 'long'")
     ratio, count = partial(peer_ratio, rows), rows["id"].nunique()
-    times = [f"{ratio('seconds', peer, 'explain --fast').value:.1f}" for peer in ("context-cite", "lxt")]
-    drops = [f"{ratio('drop_1', 'explain --fast', peer).value:.0%}" for peer in ("context-cite", "lxt")]
+    times = [f"{ratio('seconds', peer, 'explain --fast'):.1f}" for peer in ("context-cite", "lxt")]
+    drops = [f"{ratio('drop_1', 'explain --fast', peer):.0%}" for peer in ("context-cite", "lxt")]
     return (
         f"{times[0]} times as fast as context-cite with `--fast`, and {times[1]} times as fast as lxt, "
         f"on just {count} long answers",
