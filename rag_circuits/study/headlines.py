@@ -51,10 +51,12 @@ def speed() -> Headline:
     ratio, count = partial(peer_ratio, rows), rows["id"].nunique()
     times = [f"{ratio('seconds', peer, 'explain --fast'):.1f}" for peer in ("context-cite", "lxt")]
     drops = [f"{ratio('drop_1', 'explain --fast', peer):.0%}" for peer in ("context-cite", "lxt")]
+    model = next(iter(rows.attrs.values()))["model"].split("/")[-1]
     return (
-        f"{times[0]} times as fast as context-cite with `--fast`, and {times[1]} times as fast as lxt, "
-        f"on just {count} long answers",
-        f"removing its top source causes {drops[0]} and {drops[1]} of the drop that theirs do",
+        f"{times[0]} times as fast as context-cite and {times[1]} times as fast as lxt, in its `--fast` "
+        f"mode, on just {count} long answers read by {model}",
+        f"removing its top source causes {drops[0]} and {drops[1]} of the drop that theirs do, while plain "
+        f"word overlap reaches {ratio('drop_1', 'word overlap', 'explain --fast'):.0%} of ours",
     )
 
 
