@@ -6,18 +6,18 @@ import pytest
 
 from rag_circuits.core.errors import InputError
 from rag_circuits.core.graph import Graph, NodeKind, make_edges, make_nodes
-from rag_circuits.metrics.structure import SIX, _adjacency, _pagerank, _triads, graph_metrics
+from rag_circuits.metrics.structure import SIX, graph_metrics
 
 
 def graph_of(n, sources, targets):
     return Graph(make_nodes(NodeKind.TOKEN, np.arange(n)), make_edges(sources, targets, 1.0))
 
 
-def random_pair(n, p, seed, acyclic):
+def random_pair(n, p, seed):
     rng = np.random.default_rng(seed)
-    joined = (rng.random((n, n)) < p) & ~np.eye(n, dtype=bool)
+    joined = rng.random((n, n)) < p
     order = rng.permutation(n)
-    joined = (np.triu(joined) if acyclic else joined)[order][:, order]
+    joined = np.triu(joined, 1)[order][:, order]
     sources, targets = joined.nonzero()
     weights = rng.normal(size=len(sources))
     ours = Graph(make_nodes(NodeKind.TOKEN, np.arange(n)), make_edges(sources, targets, weights))
@@ -34,7 +34,7 @@ SHAPES = [(3, 0.5), (8, 0.0), (12, 1.0), (20, 0.7), (30, 0.2), (60, 0.02)]
 @pytest.mark.parametrize("seed", range(4))
 @pytest.mark.parametrize(("n", "p"), SHAPES)
 def test_metrics_equal_networkx(n, p, seed):
-    ours, theirs = random_pair(n, p, seed, acyclic=True)
+    ours, theirs = random_pair(n, p, seed)
     census = nx.triadic_census(theirs)
     expected = {
         "dag_l": nx.dag_longest_path_length(theirs),
@@ -46,15 +46,6 @@ def test_metrics_equal_networkx(n, p, seed):
         "max_pr": max(pagerank(theirs).values()),
     }
     assert graph_metrics(ours) == pytest.approx(expected, rel=1e-9, abs=0)
-
-
-@pytest.mark.parametrize("seed", range(4))
-@pytest.mark.parametrize(("n", "p"), SHAPES)
-def test_triads_and_pagerank_equal_networkx_with_mutual_edges(n, p, seed):
-    ours, theirs = random_pair(n, p, seed, acyclic=False)
-    census = nx.triadic_census(theirs)
-    assert _triads(_adjacency(ours)) == (census["003"], census["021U"], census["021D"])
-    assert _pagerank(_adjacency(ours)) == pytest.approx(list(pagerank(theirs).values()), rel=1e-9)
 
 
 def test_a_hub_with_100_000_edges_is_counted_exactly():

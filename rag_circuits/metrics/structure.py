@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.sparse import csr_array, triu
+from scipy.sparse import csr_array
 
 from ..core.errors import InputError
 from ..core.graph import Graph
@@ -60,33 +60,19 @@ def _longest_path(adjacency: csr_array) -> int:
     return max(depth)
 
 # %% ../../nbs/api/metrics/structure.ipynb #5b7411e6
-def _pairs(degrees: NDArray[np.int64]) -> int:
+def _pairs(degrees: NDArray[np.intp]) -> int:
     return int((degrees * (degrees - 1) // 2).sum())
 
 
-def _triangles(first: csr_array, second: csr_array, across: csr_array) -> int:
-    "How many u < v < w have (u, v) in `first`, (v, w) in `second` and (u, w) in `across`."
-    return int((first @ second).multiply(across).sum())
-
-
-def _fan_ins(one_way: csr_array, upward: csr_array) -> int:
-    "Count the `021U` triads: pairs of edges into one node, less those pairs whose sources are joined."
-    up, down = triu(one_way, format="csr"), triu(one_way.T, format="csr")
-    # The shared target is its triangle's top, middle or bottom node.
-    closed = _triangles(upward, up, up) + _triangles(up, down, upward) + _triangles(down, upward, down)
-    return _pairs(one_way.sum(axis=0)) - closed
-
-
 def _triads(adjacency: csr_array) -> tuple[int, int, int]:
-    "The counts of `003`, `021U` and `021D`."
-    n = adjacency.shape[0]
-    order = np.argsort(adjacency.sum(axis=0) + adjacency.sum(axis=1))
-    ranked = adjacency[order][:, order]
-    one_way = ranked - ranked.multiply(ranked.T)
-    joined = one_way + ranked.T
-    upward = triu(joined, format="csr")
-    touched = int(upward.sum()) * (n - 2) - _pairs(joined.sum(axis=0)) + _triangles(upward, upward, upward)
-    return comb(n, 3) - touched, _fan_ins(one_way, upward), _fan_ins(one_way.T, upward)
+    "The counts of `003`, `021U` and `021D`, in a graph with no cycles."
+    n, ends = adjacency.shape[0], np.array(adjacency.nonzero())
+    outs, ins = (np.bincount(own, minlength=n) for own in ends)
+    low, high = np.sort(np.argsort(np.argsort(ins + outs))[ends], axis=0)
+    upward = csr_array((np.ones(len(low), np.int64), (low, high)), shape=(n, n))
+    triangles = int((upward @ upward).multiply(upward).sum())
+    touched = len(low) * (n - 2) - _pairs(ins + outs) + triangles
+    return comb(n, 3) - touched, _pairs(ins) - triangles, _pairs(outs) - triangles
 
 # %% ../../nbs/api/metrics/structure.ipynb #77049f4e
 def _pagerank(adjacency: csr_array) -> NDArray[np.float64]:
