@@ -25,6 +25,7 @@ from rag_circuits.models.architectures import TESTED
 from rag_circuits.models.forward import Tape, feed, record, step
 from rag_circuits.models.generation import Job, Response, decode_plainly
 from rag_circuits.models.loading import load_generator, load_model
+from rag_circuits.models.network import Linear, _has_onednn, packing_pays
 from rag_circuits.tracing.method import Method
 from rag_circuits.tracing.trace import trace
 
@@ -291,3 +292,12 @@ def test_a_model_that_cannot_be_traced_still_generates(tmp_path, model_type):
     jobs = {0: Job(np.array(ids), 13, greedy)}
     assert list(decode_plainly(load_generator(tmp_path).hf, jobs)) == [(0, None)]
     assert written == their_logits(hf, ids + written)[8:-1].argmax(-1).tolist()
+
+
+@pytest.mark.skipif(
+    not _has_onednn() or packing_pays(), reason="for x86 processors whose weights stay unpacked"
+)
+def test_a_row_is_multiplied_to_the_same_bits_alone_and_in_a_batch():
+    weight, rows = torch.randn(2, 300, 960, generator=torch.Generator().manual_seed(0))
+    linear = Linear(weight).pack()
+    assert all(torch.equal(linear(rows[:count]), linear(rows)[:count]) for count in (1, 2, 7, 129))

@@ -47,7 +47,7 @@ class Target:
         return make_nodes(NodeKind.LOGIT, positions, layers, tokens, probabilities)
 
 # %% ../../nbs/api/tracing/targets.ipynb #1fd591aa
-_LOGIT_ROWS = 256  # the positions whose logits are held at one time
+_LOGIT_ROWS = 64  # the positions whose logits are held at one time
 
 
 def _row_chunks(count: int) -> list[slice]:
