@@ -13,7 +13,8 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import replace
-from itertools import islice
+from itertools import islice, takewhile
+from operator import eq
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryFile
@@ -75,12 +76,12 @@ def _require_room(log: Path, out: Path, export: str | None) -> None:
     open_cache()
 
 # %% ../../nbs/api/cli/explain.ipynb #048612df
-_CHECK = 60  # tokens' worth, for the question without its passages and for the entailment model
+_QUESTION, _PREMISES = 40, 100  # tokens: of the question without its passages, and of a short answer's facts
 
 
 def _count(log: Path, records: Spool, settings: Settings, tokenizer: Any, window: int) -> Counter[str]:
-    "Count the usable records, those with no answer, their tokens, and the tokens of all their passes."
-    counts = Counter[str]()
+    "Count the usable records, those with no answer, their tokens, and the tokens that each model runs."
+    counts, before = Counter[str](), list[int]()
     for record in records:
         try:
             if isinstance(record, Failure):
@@ -93,25 +94,25 @@ def _count(log: Path, records: Spool, settings: Settings, tokenizer: Any, window
         written = 0 if record.answer is not None else 60 if record.prompt or settings.prompt != "short" else 6
         answered = len(prompt.positions(Region.ANSWER)) + written
         whole = len(prompt) + written
-        rest = whole - min(prompt.positions(Region.PASSAGE), default=0)  # the opening is often copied
-        passes = (
-            (rest + 4 * written if written else whole) + whole * (not settings.fast) + 3 * answered + _CHECK
-        )
+        copied = len(list(takewhile(bool, map(eq, before, prompt.ids)))) if written else 0
+        passes = whole - copied + 4 * written + whole * (not settings.fast) + 2 * answered + _QUESTION
+        rest, before = whole - min(prompt.positions(Region.PASSAGE), default=0), list(prompt.ids)
         passes += settings.verify * (whole + rest * (1 + len(record.passages)) // 2)
         passes += bool(settings.repair) * whole * (2 + (settings.corpus is not None))
         counts.update(usable=1, tokens=len(prompt), passes=passes, unanswered=int(written > 0))
+        counts["entailed"] += _PREMISES + 3 * answered
         counts["longest"] = max(counts["longest"], whole)
     return counts
 
 # %% ../../nbs/api/cli/explain.ipynb #e409e583
 def _dry_run(args: Namespace, records: Spool, settings: Settings) -> int:
     "Print the estimates, and return 1 if any record would fail."
-    from rag_circuits.models.entailment import ENTAILER_BYTES
+    from rag_circuits.models.entailment import ENTAILER_BYTES, ENTAILER_WEIGHTS
     from rag_circuits.models.generation import batch_bytes
     from rag_circuits.models.hub import ENTAILMENT_MODEL, describe_model, download_bytes
     from rag_circuits.models.loading import DEFAULT_MODEL, DTYPES, choose_device, require_traceable
     from rag_circuits.models.network import fastest_dtype
-    from rag_circuits.tracing.memory import BASE_BYTES, flow_memory, seconds_per_token
+    from rag_circuits.tracing.memory import BASE_BYTES, flow_memory, seconds_per_token, weight_count
 
     name, device, method = args.model or DEFAULT_MODEL, choose_device(args.device), settings.trace_method
     dtype, (config, tokenizer) = DTYPES.get(args.dtype) or fastest_dtype(device), describe_model(name)
@@ -121,7 +122,8 @@ def _dry_run(args: Namespace, records: Spool, settings: Settings) -> int:
         args.log, records, settings, tokenizer, getattr(text, "max_position_embeddings", None) or 10**9
     )
     usual = counts["tokens"] // max(counts["usable"], 1)
-    seconds = counts["passes"] * seconds_per_token(text, device, dtype, usual)
+    entailing = counts["entailed"] * ENTAILER_WEIGHTS / weight_count(config)
+    seconds = (counts["passes"] + entailing) * seconds_per_token(text, device, dtype, usual)
     parts = flow_memory(config, counts["longest"], dtype=dtype, device=device.type)
     batch = min(batch_bytes(device.type), counts["unanswered"] * parts["tape"])
     sizes = [download_bytes(own) for own in (name, ENTAILMENT_MODEL)]

@@ -17,7 +17,16 @@ from transformers import AutoModelForCausalLM
 
 from ..models.architectures import PACK_BELOW
 from ..models.forward import KEEP_ALL_BELOW, record, strip_rows
-from ..models.network import ACTIVATIONS, Attention, Block, Linear, Mlp, Network, Norm
+from rag_circuits.models.network import (
+    ACTIVATIONS,
+    Attention,
+    Block,
+    Linear,
+    Mlp,
+    Network,
+    Norm,
+    packing_pays,
+)
 
 # %% ../../nbs/api/tracing/memory.ipynb #9378cf97
 def weight_count(config: Any) -> int:
@@ -46,7 +55,7 @@ def flow_memory(
     everything = (cache + state) * layers * tokens * size
     strip = min(tokens, strip_rows(heads, tokens, device == "cpu"))
     return {
-        "weights": weights * (2 if device == "cpu" and weights < PACK_BELOW else 1),
+        "weights": weights * (2 if device == "cpu" and packing_pays() and weights < PACK_BELOW else 1),
         "tape": everything if everything < KEEP_ALL_BELOW else (cache + width) * layers * tokens * size,
         "one layer": tokens * ((state + 3 * neurons) * size + 5 * width * 4)
         + 3 * heads * strip * tokens * size,
@@ -88,7 +97,7 @@ def _one_layer(config: Any, device: torch.device, dtype: torch.dtype) -> Network
 def seconds_per_token(config: Any, device: torch.device, dtype: torch.dtype, tokens: int = 400) -> float:
     "The estimated seconds that a forward pass takes for each token of a prompt, on this machine."
     network, ids, times = _one_layer(config, device, dtype), [0] * min(max(tokens, 64), 2048), list[float]()
-    while len(times) < 3 or (sum(times) < 1 and len(times) < 50):
+    while len(times) < 3 or (sum(times) < 5 and len(times) < 100):
         start = time.perf_counter()
         float(record(network, ids).stream(1)[0, 0])
         times.append(time.perf_counter() - start)
