@@ -103,13 +103,14 @@ def token_signals(
     *,
     forward_only: bool = False,  # leave out the signals that need a second forward pass or a backward pass
     every_layer: bool = False,  # trace all layers, and not only the upper ones
+    heads: bool = True,  # also read each head's attention
 ) -> Signals:
     "The signals for each token of the response, by name."
     span, kinds = response_span(prompt), (Region.PASSAGE, Region.QUESTION, Region.ANSWER)
     marks = np.array(prompt.regions)[:, None] == np.array(kinds)
     regions = torch.tensor(marks, dtype=torch.float32, device=tape.network.device)
     predictions = predictions or predict(tape, prompt, compare=not forward_only)
-    found = predictions.signals | _attention(tape, regions[:, 0], span)
+    found = predictions.signals | (_attention(tape, regions[:, 0], span) if heads else {})
     found["log_prob"] = predictions.target.log_probs
     found["hidden"] = tape.stream(probe_layer(tape.network), span.start)[: len(span)]
     if forward_only:

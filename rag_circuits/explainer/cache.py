@@ -124,10 +124,10 @@ class CachedAnswer:
     def _predictions(self) -> Predictions:
         return predict(self._recorded(), self.prompt)
 
-    def signals(self, *, every_layer: bool = False) -> Signals:
+    def signals(self, *, every_layer: bool = False, heads: bool = True) -> Signals:
         "What the model shows at each token of the response. They are large, and are not saved."
         check_tape(self.model, tape := self._recorded())
-        return token_signals(tape, self.prompt, self._predictions, every_layer=every_layer)
+        return token_signals(tape, self.prompt, self._predictions, every_layer=every_layer, heads=heads)
 
     def trace(self, method: Method, *, keep_unpruned: bool = False, **options: Any) -> Trace:
         "The trace by `method`. The `options` are those of `tracing.trace.trace`."

@@ -67,7 +67,7 @@ def observe(
     portable: bool = False,  # leave out the features that are particular to this model
 ) -> Observation:
     "Run both models on an answer."
-    signals, decode = answer.signals(), answer.model.tokenizer.decode
+    signals, decode = answer.signals(heads=not portable), answer.model.tokenizer.decode
     reading = Reading(example, checked_text(example, answer.response), answer.prompt, signals["sources"])
     choices = [preferred(reading, signals, row, decode) for row in range(len(reading.words))]
     own, entailer = None if portable else signals, entailer_for(answer.model)
