@@ -38,10 +38,11 @@ OPTIONS = {"first": [], "long": [], "fast": ["--fast"], "unanswered": [], "verif
 
 
 def examples(log: str) -> Iterable[Example]:
+    """The records of a log. None was used to set the estimate's constants, but for the verified ones."""
     if log in ("long", "fast"):
-        return list({example.group: example for example in load_ragtruth("qa", "test")}.values())[-12:]
+        return list({example.group: example for example in load_ragtruth("qa", "test")}.values())[-24:-12]
     if log == "unanswered":
-        return load_questions("hotpotqa", split="test", n=12, passages=4)
+        return load_questions("hotpotqa", split="test", n=24, passages=4)[12:]
     return load_questions("hotpotqa", split="test", n=580, context="sentences", passages=3)[560:]
 
 

@@ -76,6 +76,7 @@ def _require_room(log: Path, out: Path, export: str | None) -> None:
     open_cache()
 
 # %% ../../nbs/api/cli/explain.ipynb #048612df
+_TRACE = 1.3  # forward passes, to record one and run it backward
 _QUESTION, _PREMISES = 40, 100  # tokens: of the question without its passages, and of a short answer's facts
 
 
@@ -95,7 +96,14 @@ def _count(log: Path, records: Spool, settings: Settings, tokenizer: Any, window
         answered = len(prompt.positions(Region.ANSWER)) + written
         whole = len(prompt) + written
         copied = len(list(takewhile(bool, map(eq, before, prompt.ids)))) if written else 0
-        passes = whole - copied + 4 * written + whole * (not settings.fast) + 2 * answered + _QUESTION
+        passes = (
+            whole
+            - copied
+            + 4 * written
+            + round(_TRACE * whole) * (not settings.fast)
+            + 2 * answered
+            + _QUESTION
+        )
         rest, before = whole - min(prompt.positions(Region.PASSAGE), default=0), list(prompt.ids)
         passes += settings.verify * (whole + rest * (1 + len(record.passages)) // 2)
         passes += bool(settings.repair) * whole * (2 + (settings.corpus is not None))

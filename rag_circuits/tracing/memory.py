@@ -64,9 +64,6 @@ def flow_memory(
 
 # %% ../../nbs/api/tracing/memory.ipynb #f200af75
 BASE_BYTES = 1.0e9  # for Python and its libraries
-_WHOLE = (
-    1.15  # a layer is slower in a whole model, whose weights and tape don't stay in the processor's cache
-)
 
 
 def _one_layer(config: Any, device: torch.device, dtype: torch.dtype) -> Network:
@@ -101,4 +98,4 @@ def seconds_per_token(config: Any, device: torch.device, dtype: torch.dtype, tok
         start = time.perf_counter()
         float(record(network, ids).stream(1)[0, 0])
         times.append(time.perf_counter() - start)
-    return float(_WHOLE * median(times) / len(ids) * config.num_hidden_layers)
+    return float(median(times) / len(ids) * config.num_hidden_layers)
