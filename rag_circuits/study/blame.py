@@ -23,7 +23,7 @@ from ..models.forward import Tape, record_prompt
 from ..models.generation import Response
 from ..models.loading import Model
 from ..models.prompts import Style
-from ..stats.bootstrap import mean, paired_difference
+from ..stats.bootstrap import Estimate, bootstrap, mean, paired_difference
 from .measure import measure
 from ..tracing.method import Method
 
@@ -98,10 +98,10 @@ def blame_table(rows: pd.DataFrame) -> pd.DataFrame:
 REMOVED = (1, 3)
 
 
-def peer_ratio(rows: pd.DataFrame, column: str, above: str, below: str) -> float:
+def peer_ratio(rows: pd.DataFrame, column: str, above: str, below: str) -> Estimate:
     "One tool's total as a multiple of another's, on the answers that both were given."
     both = rows.pivot(index="id", columns="tool", values=column)[[above, below]].dropna()
-    return float(both[above].sum() / both[below].sum())
+    return bootstrap(lambda a, b: a.sum() / b.sum(), both[above], both[below])
 
 
 def peer_table(rows: pd.DataFrame) -> pd.DataFrame:

@@ -54,9 +54,9 @@ def speed() -> Headline:
     model = next(iter(rows.attrs.values()))["model"].split("/")[-1]
     return (
         f"{times[0]} times as fast as context-cite and {times[1]} times as fast as lxt, in its `--fast` "
-        f"mode, on just {count} long answers read by {model}",
+        f"mode, on {count} long answers read by {model}",
         f"removing its top source causes {drops[0]} and {drops[1]} of the drop that theirs do, while plain "
-        f"word overlap reaches {ratio('drop_1', 'word overlap', 'explain --fast'):.0%} of ours",
+        f"word overlap reaches {ratio('drop_1', 'word overlap', 'explain --fast').value:.0%} of ours",
     )
 
 
