@@ -23,7 +23,7 @@ from ..models.forward import Tape, record_prompt
 from ..models.generation import Response
 from ..models.loading import Model
 from ..models.prompts import Style
-from ..stats.bootstrap import Estimate, bootstrap, mean, paired_difference
+from ..stats.bootstrap import Estimate, bootstrap, mean, paired_difference, proportion
 from .measure import measure
 from ..tracing.method import Method
 
@@ -111,7 +111,7 @@ def peer_table(rows: pd.DataFrame) -> pd.DataFrame:
         row = {"answers": kind, "tool": tool, "N": len(own)}
         row |= {"seconds": own["seconds"].mean(), "peak GB": own["peak_gb"].max()}
         if kind == "cited":
-            row["people cite its top source"] = mean(own["cited"])
+            row["people cite its top source"] = proportion(own["cited"] == 1)
         else:
             row |= {f"drop, top {k}": own[f"drop_{k}"].sum() / own["sentences"].sum() for k in REMOVED}
         table.append(row)
