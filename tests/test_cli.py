@@ -544,12 +544,18 @@ def test_the_memory_estimate_counts_a_batch_of_answers_being_written(run):
 def test_the_time_estimate_counts_a_shared_opening_only_where_it_is_run(run, monkeypatch):
     monkeypatch.setattr("rag_circuits.tracing.memory.seconds_per_token", lambda *_: 1)
 
-    def tokens_run(words, record, *options):
-        log = write_log(record | {"system": " ".join(["Answer"] * words)})
+    def tokens_run(words, records, *options):
+        log = write_log(*(own | {"system": own.get("system", "") + " Answer" * words} for own in records))
         said = run("explain", log, "--dry-run", "--model", "HuggingFaceTB/SmolLM2-135M-Instruct", *options)
         minutes, seconds = re.search(r"about (\d+):(\d+) ", said[1]).groups()
         return 60 * int(minutes) + int(seconds)
 
     asked = {name: GOOD[name] for name in ("question", "passages")}
-    for passes, *given in [(2, GOOD), (1, GOOD, "--fast"), (1, asked), (2, asked, "--verify")]:
-        assert tokens_run(101, *given) - tokens_run(1, *given) == 100 * passes
+    for tokens, *given in [
+        (100, [GOOD], "--fast"),
+        (230, [GOOD]),  # a trace adds 1.3 passes
+        (330, [asked], "--verify"),
+        (100, [asked, asked], "--fast"),  # the second copies the first's opening
+        (200, [asked, asked | {"system": "Now"}], "--fast"),
+    ]:
+        assert tokens_run(101, *given) - tokens_run(1, *given) == tokens

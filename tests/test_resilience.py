@@ -13,11 +13,8 @@ import pandas as pd
 import psutil
 import pytest
 
-from rag_circuits.cli.explain import _count
 from rag_circuits.cli.main import main
-from rag_circuits.core.example import Example, Passage
 from rag_circuits.data.questions import load_questions
-from rag_circuits.explainer.settings import Settings
 from rag_circuits.models.chat import LocalChat, Query, Request, ask
 from rag_circuits.models.prompts import Style
 from rag_circuits.runs import executors
@@ -103,16 +100,6 @@ def test_a_dry_run_counts_and_estimates_and_writes_nothing(arguments, empty_cach
     assert all(
         words in printed for words in (f"{N} of {N}", "Download: none", "GB for each", "Time:     about")
     )
-
-
-def test_a_dry_run_takes_an_opening_as_shared_only_if_the_prompts_share_it(tiny_chat):
-    def passes(*systems):
-        records = [
-            Example("", "Which?", (Passage("The Aul."),), system=f"{s} {'river ' * 200}") for s in systems
-        ]
-        return _count(Path("log"), records, Settings(), tiny_chat.tokenizer, 10**9)["passes"]
-
-    assert passes("a", "b") - passes("a", "a") >= 200
 
 
 def workers():
