@@ -91,9 +91,8 @@ class _Encoder:
             x = layer(x, relatives, slice(None))
             if number == _READ_LAYER:
                 states = np.split(x.float().cpu().numpy(), starts[1:])
-        first = self.layers[-1](
-            x, relatives, torch.from_numpy(starts)
-        )  # only each pair's first token is read
+        # Of the last layer, only each pair's first token is read.
+        first = self.layers[-1](x, relatives, torch.from_numpy(starts))
         log_probs = self.classifier(self.pooler(first[:, None])).float().log_softmax(-1).cpu().numpy()
         second = [np.array([side == 1 for side in text.sequence_ids]) for text in texts]
         return [

@@ -75,9 +75,8 @@ class Linear:
     def __call__(self, x: Tensor) -> Tensor:
         if not _use_onednn(x):
             return F.linear(x, self.weight, self.bias)
-        if self.packed is None and x.shape[:-1] == (
-            1,
-        ):  # a lone row would get a kernel that rounds otherwise
+        # A lone row would get a kernel that rounds differently.
+        if self.packed is None and x.shape[:-1] == (1,):
             return self(x.repeat(2, 1))[:1]
         return _onednn(x, self.weight if self.packed is None else self.packed, self.bias)
 
