@@ -7,40 +7,70 @@ __all__ = ['ENTAILER_WEIGHTS', 'ENTAILER_BYTES', 'ENTAILED', 'NEUTRAL', 'CONTRAD
            'Entailer', 'entailer_on']
 
 # %% ../../nbs/api/models/entailment.ipynb #c32e6ef4
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
-from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from safetensors.torch import load_file
+from tokenizers import Regex, Tokenizer, normalizers
 from torch import Tensor
 from torch.nn import functional as F
 
 from ..core.errors import ModelError
-from .hub import ENTAILMENT_MODEL, cache_first, first_line, load_tokenizer
+from .hub import ENTAILMENT_MODEL, fetch_file, first_line
 from .network import Linear, fastest_dtype, packing_pays
 from ..runs.store import Store, make_key
 
+# %% ../../nbs/api/models/entailment.ipynb #510e5ac0
+_LAYERS, _HEADS, _NEAR, _FARTHEST = 12, 12, 128, 511
+
+
+def _relative_positions(size: int) -> Tensor:
+    "For each pair of tokens, its row in the table of relative positions."
+    apart = torch.arange(size)[:, None] - torch.arange(size)
+    far = (torch.log(apart.abs() / _NEAR) / math.log(_FARTHEST / _NEAR) * (_NEAR - 1)).ceil() + _NEAR
+    return 2 * _NEAR + torch.where(apart.abs() <= _NEAR, apart, far * apart.sign()).long()
+
+
+@dataclass(frozen=True)
+class _Weights:
+    "Gives a checkpoint's parts by name, on a device and in a number type."
+
+    stored: Mapping[str, Tensor]
+    device: torch.device
+    dtype: torch.dtype
+
+    def _read(self, names: Sequence[str], kind: str) -> Tensor:
+        return torch.cat([self.stored[f"{name}.{kind}"] for name in names]).to(self.device, self.dtype)
+
+    def linear(self, *names: str) -> Linear:
+        "One map, with the outputs of all the named ones."
+        return Linear(self._read(names, "weight"), self._read(names, "bias")).pack()
+
+    def norm(self, *names: str) -> Callable[[Tensor], Tensor]:
+        gain, bias = self._read(names, "weight"), self._read(names, "bias")
+        return partial(F.layer_norm, normalized_shape=gain.shape, weight=gain, bias=bias, eps=1e-7)
+
 # %% ../../nbs/api/models/entailment.ipynb #992bb25c
 class _Layer:
-    def __init__(self, layer: Any, positions: Tensor) -> None:
-        own, self.heads = layer.attention.self, layer.attention.self.num_attention_heads
-        parts = (own.query_proj, own.key_proj, own.value_proj)
-        self.qkv = Linear(torch.cat([p.weight for p in parts]), torch.cat([p.bias for p in parts])).pack()
-        dense = (layer.attention.output.dense, layer.intermediate.dense, layer.output.dense)
-        self.mixed, self.up, self.down = (Linear(part.weight, part.bias).pack() for part in dense)
-        self.norms = layer.attention.output.LayerNorm, layer.output.LayerNorm
+    def __init__(self, weights: _Weights, name: str, positions: Tensor) -> None:
+        self.qkv = weights.linear(*(f"{name}.attention.self.{own}_proj" for own in ("query", "key", "value")))
+        parts = f"{name}.attention.output", f"{name}.intermediate", f"{name}.output"
+        self.mixed, self.up, self.down = (weights.linear(f"{part}.dense") for part in parts)
+        self.norms = [weights.norm(f"{part}.LayerNorm") for part in parts[::2]]
         self.position_q, self.position_k, _ = self._by_head(self.qkv(positions))
 
     def _by_head(self, qkv: Tensor) -> tuple[Tensor, ...]:
-        return qkv.view(len(qkv), 3, self.heads, -1).permute(1, 2, 0, 3).contiguous().unbind()
+        return qkv.view(len(qkv), 3, _HEADS, -1).permute(1, 2, 0, 3).contiguous().unbind()
 
     def _attend(self, qkv: Tensor, relative: Tensor) -> Tensor:
         q, k, v = self._by_head(qkv)
         used = slice(int(relative[0, -1]), int(relative[-1, 0]) + 1)
-        index = (relative - used.start).expand(self.heads, -1, -1)
+        index = (relative - used.start).expand(_HEADS, -1, -1)
         scores = (q @ k.mT).float() + (q @ self.position_k[:, used].mT).gather(-1, index)
         scores += (k @ self.position_q[:, used].mT).gather(-1, index.mT).mT
         pattern = scores.div_((3 * q.shape[-1]) ** 0.5).softmax(-1).to(v.dtype)
@@ -50,11 +80,11 @@ class _Layer:
         "The outputs of the `wanted` rows."
         each = torch.split(self.qkv(x), [len(relative) for relative in relatives])
         x = self.norms[0](x[wanted] + self.mixed(torch.cat(list(map(self._attend, each, relatives)))[wanted]))
-        return torch.as_tensor(self.norms[1](x + self.down(F.gelu(self.up(x)))))
+        return self.norms[1](x + self.down(F.gelu(self.up(x))))
 
 # %% ../../nbs/api/models/entailment.ipynb #554cc342
 ENTAILER_WEIGHTS = 85e6  # outside its embeddings
-ENTAILER_BYTES = 0.8e9 + 4 * ENTAILER_WEIGHTS * packing_pays()  # in memory, in float32
+ENTAILER_BYTES = 0.45e9 + 4 * ENTAILER_WEIGHTS * packing_pays()  # in memory, in float32
 ENTAILED, NEUTRAL, CONTRADICTED = range(3)
 _MOST_TOKENS, _PAIRS_AT_ONCE, _READ_LAYER = 384, 16, 9
 Pair = tuple[str, str]  # a premise and a hypothesis
@@ -71,21 +101,32 @@ class Inference:
     ends: NDArray[np.intp]  # the character of the hypothesis at which each of those tokens ends
 
 
-class _Encoder:
-    @torch.no_grad()
-    def __init__(self, hf: Any, tokenizer: Any) -> None:
-        self.tokenizer, encoder = tokenizer, hf.deberta.encoder
-        self.embed, self.pooler, self.classifier = hf.deberta.embeddings, hf.pooler, hf.classifier
-        positions = encoder.get_rel_embedding()
-        self.layers = [_Layer(layer, positions) for layer in encoder.layer]
-        self.relative = encoder.get_rel_pos(positions.new_empty(1, _MOST_TOKENS, 1))[0] + len(positions) // 2
+def _tokenizer() -> Tokenizer:
+    "The model's tokenizer. It tidies text as transformers does, since the checker was trained on that."
+    tokenizer = Tokenizer.from_file(fetch_file(ENTAILMENT_MODEL, "tokenizer.json"))
+    spaces = normalizers.Replace(Regex(r"\s{2,}|[\n\r\t]"), " ")
+    tokenizer.normalizer = normalizers.Sequence([spaces, normalizers.NFC(), normalizers.Strip(left=False)])
+    tokenizer.encode_special_tokens = True  # "[SEP]" in a passage is text
+    tokenizer.enable_truncation(_MOST_TOKENS)
+    return tokenizer
 
-    @torch.no_grad()
+
+class _Encoder:
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        stored = load_file(fetch_file(ENTAILMENT_MODEL, "model.safetensors"))
+        weights, self.tokenizer = _Weights(stored, device, dtype), _tokenizer()
+        self.embeddings = stored["deberta.embeddings.word_embeddings.weight"]
+        self.norm = weights.norm("deberta.embeddings.LayerNorm")
+        table = stored["deberta.encoder.rel_embeddings.weight"].to(device, dtype)
+        positions = weights.norm("deberta.encoder.LayerNorm")(table)
+        self.layers = [_Layer(weights, f"deberta.encoder.layer.{n}", positions) for n in range(_LAYERS)]
+        self.pooler, self.classifier = weights.linear("pooler.dense"), weights.linear("classifier")
+        self.relative = _relative_positions(_MOST_TOKENS).to(device)
+
     def __call__(self, pairs: Sequence[Pair]) -> list[Inference]:
-        options = {"truncation": True, "max_length": _MOST_TOKENS, "split_special_tokens": True}
-        texts = self.tokenizer(*map(list, zip(*pairs, strict=True)), **options).encodings
+        texts = [self.tokenizer.encode(*pair) for pair in pairs]
         sizes, ids = [len(text.ids) for text in texts], [i for text in texts for i in text.ids]
-        x = self.embed.LayerNorm(self.embed.word_embeddings(self.relative.new_tensor(ids)))
+        x = self.norm(self.embeddings[ids].to(self.pooler.weight))
         relatives, starts = [self.relative[:size, :size] for size in sizes], np.cumsum([0, *sizes[:-1]])
         for number, layer in enumerate(self.layers[:-1], 1):
             x = layer(x, relatives, slice(None))
@@ -93,7 +134,7 @@ class _Encoder:
                 states = np.split(x.float().cpu().numpy(), starts[1:])
         # Of the last layer, only each pair's first token is read.
         first = self.layers[-1](x, relatives, torch.from_numpy(starts))
-        log_probs = self.classifier(self.pooler(first[:, None])).float().log_softmax(-1).cpu().numpy()
+        log_probs = self.classifier(F.gelu(self.pooler(first))).float().log_softmax(-1).cpu().numpy()
         second = [np.array([side == 1 for side in text.sequence_ids]) for text in texts]
         return [
             Inference(log_probs[n], summary, states[n][second[n]], np.array(texts[n].offsets)[second[n], 1])
@@ -111,13 +152,8 @@ class Entailer:
     @cached_property
     def encoder(self) -> _Encoder:
         "The loaded model."
-        from transformers import AutoModelForSequenceClassification as Auto
-
         try:
-            hf = cache_first(
-                partial(Auto.from_pretrained, dtype=self.dtype, device_map=self.device), ENTAILMENT_MODEL
-            )
-            return _Encoder(hf, load_tokenizer(ENTAILMENT_MODEL))
+            return _Encoder(self.device, self.dtype)
         except Exception as error:
             raise ModelError(
                 f"can't load {ENTAILMENT_MODEL}, which checks the answers: {first_line(error)}"
