@@ -1,8 +1,11 @@
 """Reading an answer: its claims, citations and conflicts, its grade, and the words that are marked."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
+from scipy.special import expit, logit
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from rag_circuits.checking import citations
@@ -35,14 +38,32 @@ def checked(*args, **named):
     return marked(own, scores, (), checker.thresholds)
 
 
-def test_the_entailer_gives_hugging_faces_probabilities():
-    pairs = [(FERRY, "Dogs may go upstairs."), (f"{MUSEUM} {FERRY} " * 6, "It opened in 1931."), ("A", "B")]
+def test_the_entailer_gives_hugging_faces_tokens_and_probabilities():
+    pairs = [(FERRY, "Dogs may go upstairs."), (f"{MUSEUM} {FERRY} " * 12, "It opened in 1931."), ("", "B")]
+    pairs += [(" A ﬁne  cafe\u0301,\n\t½ a mile [SEP] away. ", "It is\u00a0near 😀")]
     model = AutoModelForSequenceClassification.from_pretrained(ENTAILMENT_MODEL, dtype=torch.float32)
-    inputs = AutoTokenizer.from_pretrained(ENTAILMENT_MODEL)(
-        *zip(*pairs, strict=True), padding=True, return_tensors="pt"
-    )
-    with torch.no_grad():
-        np.testing.assert_allclose(entailer_on()(pairs), model(**inputs).logits.softmax(-1), atol=0.03)
+    tokenizer, ours = AutoTokenizer.from_pretrained(ENTAILMENT_MODEL), entailer_on()
+    for pair in pairs:
+        inputs = tokenizer(
+            *pair, truncation=True, max_length=384, split_special_tokens=True, return_tensors="pt"
+        )
+        encoded, [theirs] = ours.encoder.tokenizer.encode(*pair), inputs.encodings
+        assert (encoded.ids, encoded.offsets) == (theirs.ids, theirs.offsets)
+        with torch.no_grad():
+            expected = model(**inputs).logits.softmax(-1)
+        np.testing.assert_allclose(ours([pair]), expected, atol=1e-5 if ours.dtype == torch.float32 else 0.03)
+    positions = model.deberta.encoder.get_rel_pos(torch.empty(1, 384, 1))[0]
+    assert torch.equal(ours.encoder.relative, positions + 256)
+
+
+def test_the_checker_averages_its_networks_log_odds():
+    own, checker = reading("The ferry takes 60 cars. Entry costs 12 euros."), shipped_checker()
+    features, sizes = word_features(own), [len(grounds.claim.words) for grounds in own.grounds]
+    each = [replace(checker, heads=[head])(features, sizes) for head in checker.heads]
+    assert len({scores.answer for scores in each}) == len(each) > 1
+    for name in ("answer", "claims", "words"):
+        expected = expit(np.mean([logit(getattr(scores, name)) for scores in each], 0))
+        np.testing.assert_allclose(getattr(checker(features, sizes), name), expected, atol=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -166,6 +187,18 @@ def test_passages_conflict_only_about_the_same_thing(other, disagree):
     said = "Entry to the museum costs 12 euros."
     found = find_conflict(reading(said, other, said, question="What does the museum cost?"), entailer_on())
     assert (found and (found.followed.passage, found.other.passage)) == ((1, 0) if disagree else None)
+
+
+def test_a_conflict_is_found_after_a_suspect_that_is_none():
+    first, second = "The red ferry sails daily to Hesby harbour.", "Entry to the museum costs 12 euros."
+    other, asked = "The red ferry sails to Hesby harbour. Entry to the museum costs 15 euros.", []
+
+    def entails(pairs):
+        asked.append(len(pairs))
+        return entailer_on()(pairs)
+
+    found = find_conflict(reading(f"{first} {second}", f"{first} {second}", other), entails)
+    assert (found.followed.text, asked) == (second, [2, 1]) and "15" in found.other.text
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ __all__ = ['CHECKER_FEATURES', 'Head', 'probed', 'as_inputs', 'Scores', 'Thresho
 
 # %% ../../nbs/api/checking/checker.ipynb #7208881d
 from collections.abc import Collection, Mapping, Sequence
+from copy import deepcopy
 from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
@@ -30,8 +31,8 @@ _WIDTH = 48
 
 def _pool(values: Tensor, owner: Tensor, how: str) -> Tensor:
     "Reduce the rows of `values` that have the same owner."
-    start = values.new_zeros(int(owner[-1]) + 1, values.shape[1])
-    return start.scatter_reduce(0, owner[:, None].expand_as(values), values, how, include_self=False)
+    start = values.new_zeros(*values.shape[:-2], int(owner[-1]) + 1, values.shape[-1])
+    return start.scatter_reduce(-2, owner[:, None].expand_as(values), values, how, include_self=False)
 
 
 def _mlp(inputs: int, outputs: int) -> nn.Sequential:
@@ -49,10 +50,29 @@ class Head(nn.Module):
         "`claim_of` numbers each word's claim, and `answer_of` each claim's answer. Both rise."
         h = self.embed(words)
         mean = _pool(h, claim_of, "mean")
-        claims = self.claim(torch.cat([mean, _pool(h, claim_of, "amax")], 1))
-        after, before = (h.roll(step, 0) * (claim_of.roll(step) == claim_of)[:, None] for step in (-1, 1))
-        each = self.word(torch.cat([h, after + before, mean[claim_of], claims[claim_of]], 1))
-        return each, claims, _pool(claims[:, :1].clamp(-30, 30).exp(), answer_of, "sum")[:, 0].log()
+        claims = self.claim(torch.cat([mean, _pool(h, claim_of, "amax")], -1))
+        after, before = (h.roll(step, -2) * (claim_of.roll(step) == claim_of)[:, None] for step in (-1, 1))
+        around = (own.index_select(-2, claim_of) for own in (mean, claims))
+        each = self.word(torch.cat([h, after + before, *around], -1))
+        return each, claims, _pool(claims[..., :1].clamp(-30, 30).exp(), answer_of, "sum")[..., 0].log()
+
+# %% ../../nbs/api/checking/checker.ipynb #e50447a7
+class _Stacked(nn.Module):
+    def __init__(self, layers: Sequence[Any]) -> None:
+        super().__init__()
+        self.weights = torch.stack([layer.weight.detach().T for layer in layers])
+        self.biases = torch.stack([layer.bias.detach()[None] for layer in layers])
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x @ self.weights + self.biases
+
+
+def _as_one(heads: Sequence[Head]) -> Head:
+    joint = deepcopy(heads[0])
+    for name, layer in heads[0].named_modules():
+        if isinstance(layer, nn.Linear):
+            joint.set_submodule(name, _Stacked([head.get_submodule(name) for head in heads]))
+    return joint
 
 # %% ../../nbs/api/checking/checker.ipynb #3fac93a3
 def probed(features: WordFeatures, probes: Mapping[str, Rows]) -> dict[str, Rows]:
@@ -112,6 +132,10 @@ class Checker:
     thresholds: Thresholds
     revision: str  # of the model whose signals it learned from
 
+    @cached_property
+    def _joint(self) -> Head:
+        return _as_one(self.heads)
+
     @torch.no_grad()
     def __call__(
         self, features: WordFeatures, sizes: Sequence[int], groups: Collection[str] = GROUPS
@@ -119,8 +143,7 @@ class Checker:
         "Score an answer from these groups of its words' features. `sizes` counts each claim's words."
         columns, claim_of = probed(features, self.probes), torch.repeat_interleave(torch.tensor(sizes))
         inputs = as_inputs(columns, self.scales, groups), claim_of, torch.zeros(len(sizes), dtype=torch.long)
-        each = zip(*(head(*inputs) for head in self.heads), strict=True)
-        words, claims, answer = (torch.stack(logits).mean(0).numpy() for logits in each)
+        words, claims, answer = (logits.mean(0).numpy() for logits in self._joint(*inputs))
         slope, intercept = self.calibration["portable" if {*groups} & {*columns} <= {*PORTABLE} else "full"]
         claims[:, 0] = claims[:, 0] * slope + intercept
         return Scores(float(expit(answer[0] * slope + intercept)), expit(claims), expit(words))

@@ -82,12 +82,14 @@ def _suspects(reading: Reading, grounds: Grounds) -> Iterator[tuple[Fact, Fact, 
 
 def find_conflict(reading: Reading, entails: Entails) -> Conflict | None:
     "The first conflict between two passages on something that the answer claims."
-    for grounds in (own for own in reading.grounds if own.claim.role == "claim"):
-        for source, other, by_value in _suspects(reading, grounds):
-            followed, against = reading.evidence(source), reading.evidence(other)
-            gives, denies = entails([(fact.text, grounds.hypothesis[0]) for fact in (source, other)])
-            agrees = gives[CONTRADICTED] < 0.5 if by_value else gives[ENTAILED] > 0.7
-            if followed and against and agrees and denies[CONTRADICTED] > (0.5 if by_value else 0.9):
+    claims = (own for own in reading.grounds if own.claim.role == "claim")
+    suspects = [(own.hypothesis[0], *found) for own in claims for found in _suspects(reading, own)]
+    denials = entails([(other.text, claim) for claim, _, other, _ in suspects])[:, CONTRADICTED]
+    for (claim, source, other, by_value), denial in zip(suspects, denials, strict=True):
+        followed, against = reading.evidence(source), reading.evidence(other)
+        if followed and against and denial > (0.5 if by_value else 0.9):
+            [gives] = entails([(source.text, claim)])
+            if gives[CONTRADICTED] < 0.5 if by_value else gives[ENTAILED] > 0.7:
                 both = (source.passage, other.passage)
                 stale = older(*(reading.example.passages[j] for j in both))
                 return Conflict(followed, against, None if stale is None else both[stale])

@@ -78,12 +78,11 @@ def _triads(adjacency: csr_array) -> tuple[int, int, int]:
 def _pagerank(adjacency: csr_array) -> NDArray[np.float64]:
     n = adjacency.shape[0]
     incoming, per_edge = adjacency.T.astype(float), 0.85 / np.maximum(adjacency.sum(axis=1), 1)
-    rank, change = np.full(n, 1 / n), 1.0
-    while change > 1e-12:  # each step shrinks the change by 0.85 or better
-        followed = incoming @ (rank * per_edge)
-        previous, rank = rank, followed + (1 - followed.sum()) / n
-        change = np.abs(rank - previous).sum()
-    return rank
+    visits, walking = np.zeros(n), np.ones(n)
+    while walking.sum() > 1e-13 * n:
+        visits += walking
+        walking = incoming @ (walking * per_edge)
+    return visits / float(visits.sum())
 
 # %% ../../nbs/api/metrics/structure.ipynb #e39dc351
 def pagerank(graph: Graph) -> NDArray[np.float64]:
