@@ -38,13 +38,14 @@ SIX = (
 def _adjacency(graph: Graph) -> csr_array:
     "A one in row `source`, column `target` for each edge."
     n, edges = len(graph.nodes), graph.edges
-    joined = csr_array((np.ones(len(edges), bool), (edges["source"], edges["target"])), shape=(n, n))
-    return joined.astype(np.int64)
+    joined = csr_array((np.ones(len(edges)), (edges["source"], edges["target"])), shape=(n, n))
+    joined.data[:] = 1  # an edge that is listed twice counts once
+    return joined
 
 
 def _longest_path(adjacency: csr_array) -> int:
     starts, targets = adjacency.indptr.tolist(), adjacency.indices.tolist()
-    waiting = adjacency.sum(axis=0).tolist()
+    waiting = np.bincount(adjacency.indices, minlength=adjacency.shape[0]).tolist()
     depth = [0] * len(waiting)
     order = [node for node, causes in enumerate(waiting) if not causes]
     for node in order:  # breadth first, so the last of a node's causes to be visited is the deepest
@@ -77,7 +78,7 @@ def _triads(adjacency: csr_array) -> tuple[int, int, int]:
 # %% ../../nbs/api/metrics/structure.ipynb #77049f4e
 def _pagerank(adjacency: csr_array) -> NDArray[np.float64]:
     n = adjacency.shape[0]
-    incoming, per_edge = adjacency.T.astype(float), 0.85 / np.maximum(adjacency.sum(axis=1), 1)
+    incoming, per_edge = adjacency.T, 0.85 / np.maximum(np.diff(adjacency.indptr), 1)
     visits, walking = np.zeros(n), np.ones(n)
     while walking.sum() > 1e-13 * n:
         visits += walking

@@ -156,10 +156,10 @@ def _tokenise(tokenizer: Any, parts: list[Part], n_passages: int) -> Prompt:
     given = np.array([part.region != Region.TEMPLATE for part in parts])[owner]
     ids, ends = _encode(tokenizer, text, given)
     claim = given + np.array([part.region in (Region.PASSAGE, Region.QUESTION) for part in parts], int)[owner]
-    starts, owners = [0, *ends[:-1]], []
-    for start, end in zip(starts, ends, strict=True):
-        covered = slice(min(start, end - 1), end)  # the later bytes of a split character cover no more text
-        owners.append(parts[owner[covered][claim[covered].argmax()]])
+    starts, claims, part_at = [0, *ends[:-1]], claim.tolist(), owner.tolist()
+    # The later bytes of a split character cover no more text.
+    covered = (range(min(start, end - 1), end) for start, end in zip(starts, ends, strict=True))
+    owners = [parts[part_at[max(own, key=claims.__getitem__)]] for own in covered]
     pieces = tuple(text[start:end] for start, end in zip(starts, [*ends[:-1], len(text)], strict=True))
     return Prompt(
         tuple(ids), pieces, tuple(p.region for p in owners), tuple(p.passage for p in owners), n_passages

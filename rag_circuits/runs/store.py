@@ -35,7 +35,7 @@ def _plain(value: object, where: str) -> Any:
     if value is None or isinstance(value, str | int | float):
         return value
     if isinstance(value, list | tuple):
-        if all(isinstance(item, str | int | float) for item in value):  # such as a prompt's tokens
+        if all(issubclass(kind, str | int | float) for kind in set(map(type, value))):  # such as tokens
             return list(value)
         return [_plain(item, f"{where}[{i}]") for i, item in enumerate(value)]
     if is_dataclass(value) and not isinstance(value, type):
