@@ -114,7 +114,7 @@ def measure(model: Model, example: Example, tools: dict[str, Popen[str]]) -> Ite
 
 def main() -> None:
     parser = harness.parser(__doc__, "HuggingFaceTB/SmolLM2-135M-Instruct")
-    for name, count in {"long": 12, "cited": 12, "short": 3}.items():
+    for name, count in {"long": 36, "cited": 12, "short": 3}.items():
         parser.add_argument(f"--{name}", type=int, default=count, help="how many such answers")
     parser.add_argument("--split", choices=["dev", "test"], default="test")
     parser.add_argument("--envs", type=Path, default=Path("out/environments"))
