@@ -25,10 +25,11 @@ from rag_circuits.detection.risk_training import (
     sentence_labels,
     with_label,
 )
-from rag_circuits.detection.signals import response_tape, token_signals
+from rag_circuits.detection.signals import token_signals
 from rag_circuits.diagnosis.repair import choose
 from rag_circuits.models.forward import record_prompt
 from rag_circuits.models.prompts import build_prompt
+from rag_circuits.models.recording import response_tape
 from rag_circuits.report.detection import repair_table
 from rag_circuits.retrieval.corpus import Corpus
 from rag_circuits.retrieval.search import BM25Retriever

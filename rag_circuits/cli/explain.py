@@ -82,7 +82,9 @@ _QUESTION, _PREMISES = 40, 100  # tokens: of the question without its passages, 
 
 def _count(log: Path, records: Spool, settings: Settings, tokenizer: Any, window: int) -> Counter[str]:
     "Count the usable records, those with no answer, their tokens, and the tokens that each model runs."
-    counts, before = Counter[str](), list[int]()
+    from rag_circuits.models.recording import opening_end
+
+    counts, before, held = Counter[str](), list[int](), tuple[int, ...]()
     for record in records:
         try:
             if isinstance(record, Failure):
@@ -95,7 +97,11 @@ def _count(log: Path, records: Spool, settings: Settings, tokenizer: Any, window
         written = 0 if record.answer is not None else 60 if record.prompt or settings.prompt != "short" else 6
         answered = len(prompt.positions(Region.ANSWER)) + written
         whole = len(prompt) + written
-        copied = len(list(takewhile(bool, map(eq, before, prompt.ids)))) if written else 0
+        if written:
+            copied = len(list(takewhile(bool, map(eq, before, prompt.ids))))
+        else:
+            opening = prompt.ids[: opening_end(prompt)]
+            copied, held = len(opening) * (opening == held), opening or held
         passes = (
             whole
             - copied

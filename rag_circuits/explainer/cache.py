@@ -19,12 +19,13 @@ from ..core.graph_files import pack_graph, unpack_graph
 from ..core.own_prompts import own_conversation
 from ..core.prompt import Control, Prompt
 from ..core.resources import Arrays
-from ..detection.signals import Signals, response_tape, token_signals
+from ..detection.signals import Signals, token_signals
 from ..models.control import CONTROL_VERSION
 from ..models.forward import Tape
 from ..models.generation import Response, Tracing, respond
 from ..models.loading import Model
 from ..models.prompts import PROMPT_VERSION, Style
+from ..models.recording import Opening, response_tape
 from ..runs.store import Store, make_key
 from ..tracing.method import TRACE_VERSION, Method
 from ..tracing.targets import Predictions, predict
@@ -107,16 +108,19 @@ def _unpack(record: dict[str, Any], arrays: Arrays) -> Trace:
 class CachedAnswer:
     "Gives the traces of one response, from the cache where it can, and the model's signals for it."
 
-    def __init__(self, model: Model, response: Response, near: Tape | None = None) -> None:
+    def __init__(
+        self, model: Model, response: Response, near: Tape | None = None, opening: Opening | None = None
+    ) -> None:
         self.model, self.response, self.prompt = model, response, response.prompt
         self.key = make_key(model=model.identity, prompt=response.prompt)
         self.tape = response.tape  # the latest forward pass over it, if one has been made
-        self._near = near  # of an answer that may have the same passages
+        self._near, self._opening = near, opening  # may lend the first parts of its prompt
 
     def _recorded(self, *, whole: bool = False) -> Tape:
         whole |= not self.model.tested
         if self.tape is None or self.tape.keep == "cache" or (whole and self.tape.first):
-            self.tape = response_tape(self.model, self.prompt, self.tape or self._near, whole=whole)
+            near = self.tape or self._near
+            self.tape = response_tape(self.model, self.prompt, near, self._opening, whole=whole)
         self._near = None
         return self.tape
 

@@ -34,6 +34,7 @@ from ..models.generation import Tracing
 from ..models.grading import Judge, open_judge
 from ..models.loading import DEFAULT_MODEL, Model, load_model
 from ..models.prompts import build_prompt
+from ..models.recording import Opening
 from ..retrieval.corpus import Retriever
 from ..runs.executors import chunked
 from ..runs.map import progress
@@ -47,7 +48,7 @@ ModelSource = Model | str | Path | torch.nn.Module
 
 class _Loaded:
     def __init__(self, source: ModelSource, settings: Settings) -> None:
-        self.source, self.settings = source, settings
+        self.source, self.settings, self.opening = source, settings, Opening()
         given = settings.detector
         self.detector = RiskDetector.load(given) if isinstance(given, str | Path) else given
         if isinstance(source, Model) and (settings.device or settings.dtype):
@@ -186,7 +187,7 @@ def _as_finished(own: _Loaded, examples: dict[int, Example]) -> Iterator[tuple[i
         try:
             if isinstance(response, Exception):
                 raise response
-            why = _explained(own, example, answer := CachedAnswer(model, response, near))
+            why = _explained(own, example, answer := CachedAnswer(model, response, near, own.opening))
             near = (answer.tape or near) if following and following.passages == example.passages else None
             del answer
             yield number, _followed_up(own, why)

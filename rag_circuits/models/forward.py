@@ -271,10 +271,12 @@ class Tape(KeyValueCache):
         self.first, self.streams, self.states = start, [], []
         self.keep = what_to_keep(self.network, self.capacity - start)
 
-    def copy_records(self, other: "Tape") -> None:
-        "Start from the first chunk of another tape, with all that was recorded for it."
-        self.copy_cache(other, other.chunk_ends[0])
-        self.streams, self.states = other.streams[:1], other.states[:1]
+    def copy_parts(self, other: "Tape", length: int) -> None:
+        "Start from another tape's first positions. A tape that records shares the chunks that end there."
+        self.copy_cache(other, length)
+        if self.keep != "cache":
+            parts = other.chunk_ends.index(length) + 1
+            self.streams, self.states = other.streams[:parts], other.states[:parts]
 
     def stream(self, layer: int, start: int = 0) -> Tensor:
         "The residual stream that enters a block, from position `start`. One past the last is the output."

@@ -126,10 +126,8 @@ def _start(network: Network, job: Job, source: CachedSequence | None, shared: in
     tape, copied = Tape(network, job.capacity, job.keep), 0
     tape.rules = job.rules or tape.rules
     if source and shared:
-        tape.copy_cache(source.tape, shared)
-        if job.keep != "cache":
-            parts, copied = job.cuts.index(shared) + 1, shared
-            tape.streams, tape.states = source.tape.streams[:parts], source.tape.states[:parts]
+        tape.copy_parts(source.tape, shared)
+        copied = 0 if job.keep == "cache" else shared
     pending = job.ids[shared:].tolist()
     if job.cuts:
         streams = [feed(tape, job.ids[len(tape.ids) : end].tolist()) for end in job.cuts if end > shared]
