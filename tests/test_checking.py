@@ -18,10 +18,11 @@ from rag_circuits.checking.grades import grade
 from rag_circuits.checking.markup import citations_in
 from rag_circuits.checking.reading import Reading
 from rag_circuits.checking.verdicts import marked, score
-from rag_circuits.core.errors import InputError
+from rag_circuits.core.errors import InputError, ModelError
 from rag_circuits.core.example import Example, Passage
 from rag_circuits.core.findings import Judged
-from rag_circuits.models.entailment import entailer_on
+from rag_circuits.models import entailment
+from rag_circuits.models.entailment import Entailer, entailer_on
 from rag_circuits.models.hub import ENTAILMENT_MODEL
 
 FERRY = "The ferry takes 90 cars and 400 passengers. Dogs are not allowed on the upper deck."
@@ -54,6 +55,31 @@ def test_the_entailer_gives_hugging_faces_tokens_and_probabilities():
         np.testing.assert_allclose(ours([pair]), expected, atol=1e-5 if ours.dtype == torch.float32 else 0.03)
     positions = model.deberta.encoder.get_rel_pos(torch.empty(1, 384, 1))[0]
     assert torch.equal(ours.encoder.relative, positions + 256)
+
+
+def test_a_preloaded_entailer_does_not_depend_on_the_default_number_type():
+    pairs, early = [(f"{MUSEUM} {FERRY} " * 12, "It opened in 1931.")], Entailer()
+    [expected] = entailer_on().read(pairs)
+    torch.set_default_dtype(torch.bfloat16)  # as transformers does, for all threads, while it loads a model
+    try:
+        with early.preloading():
+            pass
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert "encoder" in vars(early)
+    np.testing.assert_array_equal(early.read(pairs)[0].log_probs, expected.log_probs)
+
+
+@pytest.mark.parametrize("cached", [False, True])
+def test_preloading_fetches_nothing_and_leaves_a_failure_to_the_first_use(monkeypatch, tmp_path, cached):
+    asked, early = [], Entailer()
+    monkeypatch.setattr(entailment, "cached_file", lambda *_: tmp_path if cached else None)
+    monkeypatch.setattr(entailment, "fetch_file", lambda _, file: asked.append(file) or str(tmp_path / file))
+    with early.preloading():
+        pass
+    assert bool(asked) == cached
+    with pytest.raises(ModelError, match="which checks the answers"):
+        early.read([(FERRY, "Dogs may go upstairs.")])
 
 
 def test_the_checker_averages_its_networks_log_odds():

@@ -7,6 +7,7 @@ __all__ = ['complain', 'quiet_libraries', 'progress_on_stdout', 'loading', 'load
            'Spool']
 
 # %% ../../nbs/api/cli/console.ipynb #d5bf20ea
+import gc
 import logging
 import pickle
 import sys
@@ -58,16 +59,30 @@ def progress_on_stdout() -> "redirect_stderr[TextIO]":
 
 
 @contextmanager
+def _without_collection() -> Iterator[None]:
+    "Don't search for cycles among the objects made in this block, which are a million and here to stay."
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.unfreeze()  # they are now in the oldest generation, which is seldom searched
+        if enabled:
+            gc.enable()
+
+
+@contextmanager
 def loading(model: str | None) -> Iterator[None]:
     "Say that a model is being loaded in this block, and hide every progress bar but a download's."
     print(f"Loading {model or 'the default model'}", flush=True)
-    from huggingface_hub.utils.tqdm import enable_progress_bars
-    from transformers.utils.logging import disable_progress_bar
+    with _without_collection(), progress_on_stdout():
+        from huggingface_hub.utils.tqdm import enable_progress_bars
+        from transformers.utils.logging import disable_progress_bar
 
-    disable_progress_bar()  # type: ignore[no-untyped-call]
-    if sys.stdout.isatty():
-        enable_progress_bars()
-    with progress_on_stdout():
+        disable_progress_bar()  # type: ignore[no-untyped-call]
+        if sys.stdout.isatty():
+            enable_progress_bars()
         yield
 
 

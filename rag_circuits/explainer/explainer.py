@@ -30,9 +30,10 @@ from .explanation import Explanation, as_retriever, remember
 from .outputs import Explanations
 from .settings import Settings
 from ..logs.fields import as_example
+from ..models.entailment import entailer_on
 from ..models.generation import Tracing
 from ..models.grading import Judge, open_judge
-from ..models.loading import DEFAULT_MODEL, Model, load_model
+from ..models.loading import DEFAULT_MODEL, Model, choose_device, load_model
 from ..models.prompts import build_prompt
 from ..models.recording import Opening
 from ..retrieval.corpus import Retriever
@@ -57,9 +58,14 @@ class _Loaded:
     @cached_property
     def model(self) -> Model:
         "The model, ready to answer and to be traced."
-        if not isinstance(model := self.source, Model):
-            model = load_model(model, device=self.settings.device, dtype=self.settings.dtype)
-        return remember(model)
+        if isinstance(self.source, Model):
+            return remember(self.source)
+        load = partial(load_model, self.source, device=self.settings.device, dtype=self.settings.dtype)
+        if not isinstance(self.source, str | Path):
+            return remember(load())
+        device = torch.empty(0, device=choose_device(self.settings.device)).device  # with its index
+        with entailer_on(str(device)).preloading():
+            return remember(load())
 
     @cached_property
     def transcoders(self) -> TranscoderSet | None:

@@ -8,7 +8,9 @@ __all__ = ['ENTAILER_WEIGHTS', 'ENTAILER_BYTES', 'ENTAILED', 'NEUTRAL', 'CONTRAD
 
 # %% ../../nbs/api/models/entailment.ipynb #c32e6ef4
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
 
@@ -21,7 +23,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ..core.errors import ModelError
-from .hub import ENTAILMENT_MODEL, fetch_file, first_line
+from .hub import ENTAILMENT_MODEL, cached_file, fetch_file, first_line
 from .network import Linear, fastest_dtype, packing_pays
 from ..runs.store import Store, make_key
 
@@ -31,7 +33,8 @@ _LAYERS, _HEADS, _NEAR, _FARTHEST = 12, 12, 128, 511
 
 def _relative_positions(size: int) -> Tensor:
     "For each pair of tokens, its row in the table of relative positions."
-    apart = torch.arange(size)[:, None] - torch.arange(size)
+    places = torch.arange(size, dtype=torch.float32)
+    apart = places[:, None] - places
     far = (torch.log(apart.abs() / _NEAR) / math.log(_FARTHEST / _NEAR) * (_NEAR - 1)).ceil() + _NEAR
     return 2 * _NEAR + torch.where(apart.abs() <= _NEAR, apart, far * apart.sign()).long()
 
@@ -47,9 +50,11 @@ class _Weights:
     def _read(self, names: Sequence[str], kind: str) -> Tensor:
         return torch.cat([self.stored[f"{name}.{kind}"] for name in names]).to(self.device, self.dtype)
 
-    def linear(self, *names: str) -> Linear:
+    def linear(self, *names: str) -> Callable[[Tensor], Tensor]:
         "One map, with the outputs of all the named ones."
-        return Linear(self._read(names, "weight"), self._read(names, "bias")).pack()
+        weight, bias = self._read(names, "weight"), self._read(names, "bias")
+        # Without packed weights, torch's own product is the faster one for an answer's hundreds of rows.
+        return Linear(weight, bias).pack() if packing_pays() else partial(F.linear, weight=weight, bias=bias)
 
     def norm(self, *names: str) -> Callable[[Tensor], Tensor]:
         gain, bias = self._read(names, "weight"), self._read(names, "bias")
@@ -87,6 +92,7 @@ ENTAILER_WEIGHTS = 85e6  # outside its embeddings
 ENTAILER_BYTES = 0.45e9 + 4 * ENTAILER_WEIGHTS * packing_pays()  # in memory, in float32
 ENTAILED, NEUTRAL, CONTRADICTED = range(3)
 _MOST_TOKENS, _PAIRS_AT_ONCE, _READ_LAYER = 384, 16, 9
+_WEIGHTS, _TOKENIZER = "model.safetensors", "tokenizer.json"
 Pair = tuple[str, str]  # a premise and a hypothesis
 Entails = Callable[[Sequence[Pair]], NDArray[np.float32]]  # gives each pair's three probabilities
 
@@ -103,7 +109,7 @@ class Inference:
 
 def _tokenizer() -> Tokenizer:
     "The model's tokenizer. It tidies text as transformers does, since the checker was trained on that."
-    tokenizer = Tokenizer.from_file(fetch_file(ENTAILMENT_MODEL, "tokenizer.json"))
+    tokenizer = Tokenizer.from_file(fetch_file(ENTAILMENT_MODEL, _TOKENIZER))
     spaces = normalizers.Replace(Regex(r"\s{2,}|[\n\r\t]"), " ")
     tokenizer.normalizer = normalizers.Sequence([spaces, normalizers.NFC(), normalizers.Strip(left=False)])
     tokenizer.encode_special_tokens = True  # "[SEP]" in a passage is text
@@ -113,7 +119,8 @@ def _tokenizer() -> Tokenizer:
 
 class _Encoder:
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
-        stored = load_file(fetch_file(ENTAILMENT_MODEL, "model.safetensors"))
+        stored = load_file(fetch_file(ENTAILMENT_MODEL, _WEIGHTS))
+        self.device, self.dtype = device, dtype
         weights, self.tokenizer = _Weights(stored, device, dtype), _tokenizer()
         self.embeddings = stored["deberta.embeddings.word_embeddings.weight"]
         self.norm = weights.norm("deberta.embeddings.LayerNorm")
@@ -126,7 +133,7 @@ class _Encoder:
     def __call__(self, pairs: Sequence[Pair]) -> list[Inference]:
         texts = [self.tokenizer.encode(*pair) for pair in pairs]
         sizes, ids = [len(text.ids) for text in texts], [i for text in texts for i in text.ids]
-        x = self.norm(self.embeddings[ids].to(self.pooler.weight))
+        x = self.norm(self.embeddings[ids].to(self.device, self.dtype))
         relatives, starts = [self.relative[:size, :size] for size in sizes], np.cumsum([0, *sizes[:-1]])
         for number, layer in enumerate(self.layers[:-1], 1):
             x = layer(x, relatives, slice(None))
@@ -158,6 +165,14 @@ class Entailer:
             raise ModelError(
                 f"can't load {ENTAILMENT_MODEL}, which checks the answers: {first_line(error)}"
             ) from error
+
+    @contextmanager
+    def preloading(self) -> Iterator[None]:
+        "Load the model in another thread while the block runs, unless it would have to be downloaded."
+        with ThreadPoolExecutor(1) as pool:
+            if all(cached_file(ENTAILMENT_MODEL, file) for file in (_WEIGHTS, _TOKENIZER)):
+                pool.submit(lambda: self.encoder)  # a failure happens again, and is reported, at first use
+            yield
 
     def read(self, pairs: Sequence[Pair]) -> list[Inference]:
         "Run the model on each pair of a premise and a hypothesis."

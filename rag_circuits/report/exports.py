@@ -14,7 +14,6 @@ from io import BytesIO
 from pathlib import Path
 from typing import Any
 
-import networkx as nx
 import numpy as np
 
 from ..core.conversion import to_networkx
@@ -28,6 +27,8 @@ _NOT_XML = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 
 
 def _write_graphml(graph: Graph, path: Path) -> None:
+    import networkx as nx  # slow to import, and only this format needs it
+
     converted, xml = to_networkx(graph), BytesIO()
     converted.graph = {"format_version": 1, "info": info_json(graph)}
     for node, token in nx.get_node_attributes(converted, "token").items():

@@ -172,11 +172,11 @@ def predict(tape: Tape, prompt: Prompt, *, compare: bool = True) -> Predictions:
     # Made first: small results kept between the chunks would stop the allocator from reusing their memory.
     found = torch.empty(len(_SIGNALS), len(span), device=network.device)
     for rows in _row_chunks(len(span)):
-        every = _log_probs(network, stream[rows])
-        without = every if alone is None else _log_probs(network, alone[rows])
+        both = _log_probs(network, torch.stack([own[rows] for own in (stream, alone) if own is not None]))
+        every, without = both[0], both[-1]
         found[:, rows] = torch.stack(_compare(every, without, ids[rows]))
         parts.append(_read_logits(network, stream[rows], every, at[rows] - 1, ids[rows], _RIVALS))
-        del every, without
+        del both, every, without
     return Predictions(_joined(parts), dict(zip(_SIGNALS, found, strict=True)) | {"hidden_alone": probed})
 
 
