@@ -2090,6 +2090,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                     'rag_circuits/models/entailment.py'),
                                                 'rag_circuits.models.entailment._Weights.norm': ( 'api/models/entailment.html#_weights.norm',
                                                                                                   'rag_circuits/models/entailment.py'),
+                                                'rag_circuits.models.entailment._product': ( 'api/models/entailment.html#_product',
+                                                                                             'rag_circuits/models/entailment.py'),
                                                 'rag_circuits.models.entailment._relative_positions': ( 'api/models/entailment.html#_relative_positions',
                                                                                                         'rag_circuits/models/entailment.py'),
                                                 'rag_circuits.models.entailment._tokenizer': ( 'api/models/entailment.html#_tokenizer',

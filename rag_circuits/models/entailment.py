@@ -39,6 +39,11 @@ def _relative_positions(size: int) -> Tensor:
     return 2 * _NEAR + torch.where(apart.abs() <= _NEAR, apart, far * apart.sign()).long()
 
 
+def _product(linear: Linear, x: Tensor) -> Tensor:
+    "Apply a map. Unless its weight is packed, torch's own product is a tenth faster on hundreds of rows."
+    return F.linear(x, linear.weight, linear.bias) if linear.packed is None and len(x) >= 192 else linear(x)
+
+
 @dataclass(frozen=True)
 class _Weights:
     "Gives a checkpoint's parts by name, on a device and in a number type."
@@ -52,9 +57,7 @@ class _Weights:
 
     def linear(self, *names: str) -> Callable[[Tensor], Tensor]:
         "One map, with the outputs of all the named ones."
-        weight, bias = self._read(names, "weight"), self._read(names, "bias")
-        # Without packed weights, torch's own product is the faster one for an answer's hundreds of rows.
-        return Linear(weight, bias).pack() if packing_pays() else partial(F.linear, weight=weight, bias=bias)
+        return partial(_product, Linear(self._read(names, "weight"), self._read(names, "bias")).pack())
 
     def norm(self, *names: str) -> Callable[[Tensor], Tensor]:
         gain, bias = self._read(names, "weight"), self._read(names, "bias")
