@@ -157,7 +157,8 @@ def _hardware(model: Model) -> str:
         return torch.cuda.get_device_name()
     lines = Path("/proc/cpuinfo").read_text().splitlines() if Path("/proc/cpuinfo").exists() else []
     names = [line.split(":")[1].strip() for line in lines if line.startswith("model name")]
-    return f"{names[0] if names else platform.processor()}, {torch.get_num_threads()} threads"
+    name, instructions = names[0] if names else platform.processor(), torch.backends.cpu.get_cpu_capability()
+    return f"{name} with {instructions}, {torch.get_num_threads()} threads"
 
 
 def rows_path(out: Path, name: str, model: Model) -> Path:
