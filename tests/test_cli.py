@@ -559,3 +559,6 @@ def test_the_time_estimate_counts_a_shared_opening_only_where_it_is_run(run, mon
         (200, [asked, asked | {"system": "Now"}], "--fast"),
     ]:
         assert tokens_run(101, *given) - tokens_run(1, *given) == tokens
+    short, long = (tokens_run(1, [GOOD | {"answer": "Yes" + " yes" * n}], "--fast") for n in (1, 101))
+    # An answer's token takes four passes, and three of the entailment model, which is 0.63 times the size.
+    assert long - short == pytest.approx(100 * (4 + 3 * 0.63), abs=2)

@@ -102,14 +102,8 @@ def _count(log: Path, records: Spool, settings: Settings, tokenizer: Any, window
         else:
             opening = prompt.ids[: opening_end(prompt)]
             copied, held = len(opening) * (opening == held), opening or held
-        passes = (
-            whole
-            - copied
-            + 4 * written
-            + round(_TRACE * whole) * (not settings.fast)
-            + 2 * answered
-            + _QUESTION
-        )
+        traced = answered if settings.fast else round(_TRACE * whole)  # `--fast` follows the answer alone
+        passes = whole - copied + 4 * written + traced + 2 * answered + _QUESTION
         rest, before = whole - min(prompt.positions(Region.PASSAGE), default=0), list(prompt.ids)
         passes += settings.verify * (whole + rest * (1 + len(record.passages)) // 2)
         passes += bool(settings.repair) * whole * (2 + (settings.corpus is not None))
