@@ -562,3 +562,17 @@ def test_the_time_estimate_counts_a_shared_opening_only_where_it_is_run(run, mon
     short, long = (tokens_run(1, [GOOD | {"answer": "Yes" + " yes" * n}], "--fast") for n in (1, 101))
     # An answer's token takes four passes, and three of the entailment model, which is 0.63 times the size.
     assert long - short == pytest.approx(100 * (4 + 3 * 0.63), abs=2)
+
+
+@pytest.mark.skipif(not Path("/sys/kernel/mm/transparent_hugepage").exists(), reason="no huge pages here")
+@pytest.mark.parametrize(
+    ("argv", "given", "found"), [("None", None, "1"), ("None", "0", "0"), ("sys.argv[1:]", None, "None")]
+)
+def test_huge_pages_are_asked_for_only_in_our_own_process_and_by_default(argv, given, found):
+    name = "THP_MEM_ALLOC_ENABLE"
+    env = {key: value for key, value in (os.environ | {name: given}).items() if value is not None}
+    script = (
+        f"import os, sys; from rag_circuits.cli.main import main; main({argv}); print(os.getenv({name!r}))"
+    )
+    printed = subprocess.check_output([sys.executable, "-c", script, "check", PLAIN], env=env, text=True)
+    assert printed.splitlines()[-1] == found

@@ -350,6 +350,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     if argv is None:  # the process is ours; searching torch's million objects for cycles costs it seconds
         gc.set_threshold(50_000)
         atexit.register(gc.freeze)
+        if Path("/sys/kernel/mm/transparent_hugepage").exists():  # torch then fills large tensors sooner
+            os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
         sys.stdout.reconfigure(errors="backslashreplace")  # a path that the locale can't spell is no failure
     try:
