@@ -1,4 +1,7 @@
-"""Paths, interventions in the real model, and the memory estimate."""
+"""Paths, interventions in the real model, and the estimates of memory and time."""
+
+from itertools import count
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,7 +14,7 @@ from rag_circuits.core.paths import strongest_path
 from rag_circuits.core.prompt import Region
 from rag_circuits.models.forward import tape_bytes
 from rag_circuits.tracing.interventions import intervene
-from rag_circuits.tracing.memory import flow_memory
+from rag_circuits.tracing.memory import flow_memory, seconds_per_token
 from rag_circuits.tracing.method import Method
 from rag_circuits.tracing.trace import trace
 
@@ -70,3 +73,14 @@ def test_the_estimate_counts_the_real_weights_and_tape(tokens, keep):
     parts = flow_memory(hf.config, tokens, dtype=torch.float32)
     assert parts["weights"] == sum(parameter.nbytes for parameter in hf.parameters())
     assert parts["tape"] == tape_bytes(model.network, tokens, keep)
+
+
+@pytest.mark.parametrize(("timed_bytes", "layers_run"), [(1, 1), (1e9, 12)])
+def test_the_time_of_the_layers_that_were_run_is_scaled_to_all(monkeypatch, timed_bytes, layers_run):
+    config = SimpleNamespace(
+        hidden_size=32, num_attention_heads=4, intermediate_size=64, num_hidden_layers=12
+    )
+    monkeypatch.setattr("rag_circuits.tracing.memory._TIMED_BYTES", timed_bytes)
+    monkeypatch.setattr("rag_circuits.tracing.memory.time", SimpleNamespace(perf_counter=count().__next__))
+    found = seconds_per_token(config, torch.device("cpu"), torch.float32, tokens=100)
+    assert found == pytest.approx(12 / layers_run / 100)  # each run takes one tick of that clock

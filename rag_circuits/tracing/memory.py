@@ -64,9 +64,10 @@ def flow_memory(
 
 # %% ../../nbs/api/tracing/memory.ipynb #f200af75
 BASE_BYTES = 1.0e9  # for Python and its libraries
+_TIMED_BYTES = 2e8  # of weights
 
 
-def _one_layer(config: Any, device: torch.device, dtype: torch.dtype) -> Network:
+def _few_layers(config: Any, device: torch.device, dtype: torch.dtype) -> Network:
     width, heads, neurons = config.hidden_size, config.num_attention_heads, _neurons(config)
     head_dim = getattr(config, "head_dim", None) or width // heads
     queries, keys = heads * head_dim, getattr(config, "num_key_value_heads", heads) * head_dim
@@ -77,13 +78,19 @@ def _one_layer(config: Any, device: torch.device, dtype: torch.dtype) -> Network
     def ones(rows: Tensor, columns: int) -> Tensor:
         return torch.ones(len(rows), columns, device=device, dtype=dtype)
 
-    norm, (q, k, v) = Norm(torch.ones(width, device=device), 1e-6), map(linear, (queries, keys, keys))
-    attention = Attention(norm, q, k, v, linear(width, queries), head_dim, scale=1, rotary="")
-    mlp = Mlp(norm, linear(neurons), linear(neurons), linear(width, neurons), ACTIVATIONS["silu"])
+    def block() -> Block:
+        q, k, v = map(linear, (queries, keys, keys))
+        attention = Attention(norm, q, k, v, linear(width, queries), head_dim, scale=1, rotary="")
+        mlp = Mlp(norm, linear(neurons), linear(neurons), linear(width, neurons), ACTIVATIONS["silu"])
+        return Block(attention, mlp)
+
+    norm = Norm(torch.ones(width, device=device), 1e-6)
+    each = width * (2 * queries + 2 * keys + 3 * neurons) * dtype.itemsize
+    count = min(int(_TIMED_BYTES // each) + 1, config.num_hidden_layers)
     return Network(
         embed=lambda ids, _: ones(ids, width),
         rotate=lambda at, _: (ones(at, head_dim), ones(at, head_dim)),
-        blocks=(Block(attention, mlp),),
+        blocks=tuple(block() for _ in range(count)),
         norm=norm,
         unembed=linear(1),
         mean_unembed=norm.gain,
@@ -93,9 +100,9 @@ def _one_layer(config: Any, device: torch.device, dtype: torch.dtype) -> Network
 
 def seconds_per_token(config: Any, device: torch.device, dtype: torch.dtype, tokens: int = 400) -> float:
     "The estimated seconds that a forward pass takes for each token of a prompt, on this machine."
-    network, ids, times = _one_layer(config, device, dtype), [0] * min(max(tokens, 64), 2048), list[float]()
+    network, ids, times = _few_layers(config, device, dtype), [0] * min(max(tokens, 64), 2048), list[float]()
     while len(times) < 3 or (sum(times) < 5 and len(times) < 100):
         start = time.perf_counter()
-        float(record(network, ids).stream(1)[0, 0])
+        float(record(network, ids).stream(len(network.blocks))[0, 0])
         times.append(time.perf_counter() - start)
-    return float(median(times) / len(ids) * config.num_hidden_layers)
+    return float(median(times) / len(ids) * config.num_hidden_layers / len(network.blocks))
