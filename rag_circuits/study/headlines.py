@@ -47,16 +47,17 @@ def top_passage() -> Headline:
 
 def speed() -> Headline:
     "The speed and quality of each sentence's sources in long answers, beside two packages."
-    rows = load_results("", "benchmarks/sources_*").query("answers == 'long'")
+    rows = load_results("", "benchmarks/sources_*_float32").query("answers == 'long'")
     ratio, count = partial(peer_ratio, rows), rows["id"].nunique()
     times = [f"{ratio('seconds', peer, 'explain --fast'):.1f}" for peer in ("context-cite", "lxt")]
     drops = [f"{ratio('drop_1', 'explain --fast', peer):.0%}" for peer in ("context-cite", "lxt")]
-    model = next(iter(rows.attrs.values()))["model"].split("/")[-1]
+    [about] = rows.attrs.values()
     return (
         f"{times[0]} times as fast as context-cite and {times[1]} times as fast as lxt, in its `--fast` "
-        f"mode, on {count} long answers read by {model}",
-        f"removing its top source causes {drops[0]} and {drops[1]} of the drop that theirs do, while plain "
-        f"word overlap reaches {ratio('drop_1', 'word overlap', 'explain --fast').value:.0%} of ours",
+        f"mode, on {count} long answers read by {about['model'].split('/')[-1]} in {about['dtype']}",
+        f"removing its top source causes {drops[0]} and {drops[1]} of the drop that theirs do, and its top "
+        f"three {ratio('drop_3', 'explain --fast', 'context-cite'):.0%} of context-cite's, while plain word "
+        f"overlap's top source reaches {ratio('drop_1', 'word overlap', 'explain --fast').value:.0%} of ours",
     )
 
 
