@@ -12,15 +12,17 @@ from random import Random
 
 from ..checking.lessons import Lesson, lessons_of
 from ..core.example import Example
-from ..data.knowledge_bases import training_answers
+from ..data.knowledge_bases import off_question_answers, training_answers
 from ..data.labelled import load_edits, load_ragtruth
 
 # %% ../../nbs/api/study/curriculum.ipynb #ac556430
 _FIRST_PASS = ("ab", "efghi", "cd")
-_ROOMS = {"knowledge_bases": (140, 180, 220, 280), "ragtruth": (300,), "edits": (120,)}
+_ROOMS = {"knowledge_bases": (140, 180, 220, 280), "ragtruth": (300,), "edits": (120,), "off_question": (80,)}
 _ROOM_FOR_A_MARK = 65  # with less, the evidence often lacks the fact behind some mark
 _HELD_OUT_QUESTIONS = 16
-_SHARES = {"knowledge_bases": 0.78, "ragtruth": 0.14, "edits": 0.08}
+_EARLY_LESSONS = 1600
+_EARLY_SHARES = {"knowledge_bases": 0.78, "ragtruth": 0.14, "edits": 0.08, "off_question": 0.0}
+_LATER_SHARES = {"knowledge_bases": 0.52, "ragtruth": 0.28, "edits": 0.04, "off_question": 0.16}
 
 
 def _knowledge_bases() -> Iterator[Example]:
@@ -56,9 +58,10 @@ def curriculum(ragtruth: bool = True) -> Iterator[Lesson]:
         held_out = {example.id for example in ragtruth_development()}
         answers = _shuffled_forever(load_ragtruth("qa", "train"))
         sources["ragtruth"] = (example for example in answers if example.id not in held_out)
+    sources["off_question"] = _shuffled_forever(off_question_answers())
     streams = [_lessons(examples, _ROOMS[name]) for name, examples in sources.items()]
-    shares = [_SHARES[name] for name in sources]
     draw = Random(0)
-    while True:
-        [stream] = draw.choices(streams, shares)
+    for taught in count():
+        shares = _EARLY_SHARES if taught < _EARLY_LESSONS else _LATER_SHARES
+        [stream] = draw.choices(streams, [shares[name] for name in sources])
         yield next(stream)
