@@ -100,4 +100,4 @@ smoke: $(STAMP) ## run the experiments and the paper under the smoke profile, mo
 # It imports a name that later versions of OpenTelemetry's SDK lack.
 test-phoenix: $(STAMP) ## publish to a real Phoenix server on loopback
 	$(PYTHON) -m venv .venv/phoenix && .venv/phoenix/bin/pip install --quiet arize-phoenix==20.26.1 'opentelemetry-sdk<1.45'
-	$(SCRATCH) && PHOENIX_PYTHON=.venv/phoenix/bin/python $(BIN)/pytest -q tests/test_publish.py
+	$(SCRATCH) && PHOENIX_PYTHON=.venv/phoenix/bin/python $(BIN)/pytest -q tests/outputs/test_publish.py

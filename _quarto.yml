@@ -29,19 +29,19 @@ website:
       - section: Guides
         contents:
           - nbs/guides/01_logs.qmd
-          - nbs/guides/12_traces.qmd
-          - nbs/guides/13_verdicts.qmd
-          - nbs/guides/10_fix.qmd
-          - nbs/guides/14_teams.qmd
-          - nbs/guides/09_route.qmd
-          - nbs/guides/02_models.qmd
+          - nbs/guides/02_traces.qmd
+          - nbs/guides/03_verdicts.qmd
+          - nbs/guides/04_fix.qmd
+          - nbs/guides/05_teams.qmd
+          - nbs/guides/06_route.qmd
+          - nbs/guides/07_models.qmd
           - nbs/guides/08_detect_and_steer.ipynb
-          - nbs/guides/04_case_study.ipynb
-          - nbs/guides/05_performance.ipynb
-          - nbs/guides/03_reproduce.qmd
-          - nbs/guides/11_provenance.ipynb
-          - nbs/guides/06_departures.qmd
-          - nbs/guides/07_architecture.qmd
+          - nbs/guides/09_case_study.ipynb
+          - nbs/guides/10_performance.ipynb
+          - nbs/guides/11_reproduce.qmd
+          - nbs/guides/12_provenance.ipynb
+          - nbs/guides/13_departures.qmd
+          - nbs/guides/14_architecture.qmd
       - nbs/guides/15_reference.qmd
       - nbs/guides/16_glossary.qmd
       - section: Why RAG Fails

@@ -16,7 +16,7 @@ from tempfile import TemporaryDirectory
 import harness
 import pandas as pd
 
-from rag_circuits.data.labelled import load_edits
+from rag_circuits.datasets.labelled import load_edits
 from rag_circuits.models.loading import DEFAULT_MODEL, load_model
 
 WAITING = {"ours": {}, "spinning": {"GOMP_SPINCOUNT": "300000"}}

@@ -25,7 +25,7 @@ from transformers import ModernBertConfig, ModernBertForTokenClassification
 
 import rag_circuits as rc
 from rag_circuits.checking.checker import Checker
-from rag_circuits.data.knowledge_bases import development_answers, load_questions
+from rag_circuits.datasets.knowledge_bases import development_answers, load_questions
 from rag_circuits.language.facts import size_of
 from rag_circuits.models.loading import DEFAULT_MODEL
 from rag_circuits.models.network import fastest_dtype

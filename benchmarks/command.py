@@ -20,8 +20,8 @@ import numpy as np
 import pandas as pd
 
 from rag_circuits.core.example import Example
-from rag_circuits.data.labelled import load_ragtruth
-from rag_circuits.data.questions import load_questions
+from rag_circuits.datasets.labelled import load_ragtruth
+from rag_circuits.datasets.questions import load_questions
 from rag_circuits.logs.fields import as_record
 from rag_circuits.models.hub import fetch_model
 from rag_circuits.models.loading import DEFAULT_MODEL, choose_device, load_model

@@ -22,7 +22,7 @@ import torch
 import rag_circuits as rc
 from rag_circuits.cli.main import main
 from rag_circuits.core.prompt import Region
-from rag_circuits.data.chains import make_chains
+from rag_circuits.datasets.chains import make_chains
 from rag_circuits.logs.read import read_log
 from rag_circuits.models.loading import load_model
 from rag_circuits.models.prompts import build_prompt

@@ -27,7 +27,7 @@ from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
 
 from rag_circuits.checking.adapters import shipped_adapter
 from rag_circuits.core.example import Example
-from rag_circuits.data.chains import make_chains
+from rag_circuits.datasets.chains import make_chains
 from rag_circuits.models.loading import Model
 from rag_circuits.models.prompts import build_prompt
 from rag_circuits.runs.rows import write_rows

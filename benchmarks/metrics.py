@@ -13,7 +13,7 @@ import networkx as nx
 import numpy as np
 
 from rag_circuits.core.graph import Graph, NodeKind, make_edges, make_nodes
-from rag_circuits.metrics.structure import graph_metrics
+from rag_circuits.tracing.structure import graph_metrics
 
 
 def random_dag(nodes: int, edges: int) -> Graph:

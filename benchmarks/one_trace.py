@@ -15,10 +15,10 @@ import harness
 import pandas as pd
 import torch
 
-from rag_circuits.metrics.structure import graph_metrics
 from rag_circuits.models.generation import Response, respond
 from rag_circuits.models.loading import DEFAULT_MODEL, load_model
 from rag_circuits.models.prompts import Style, build_prompt
+from rag_circuits.tracing.structure import graph_metrics
 from rag_circuits.tracing.trace import trace
 
 

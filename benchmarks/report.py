@@ -15,7 +15,7 @@ import pandas as pd
 from playwright.sync_api import sync_playwright
 
 import rag_circuits as rc
-from rag_circuits.data.chains import make_chains
+from rag_circuits.datasets.chains import make_chains
 from rag_circuits.viewer import page
 
 

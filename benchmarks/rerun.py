@@ -11,7 +11,7 @@ from tempfile import TemporaryDirectory
 
 import harness
 
-from rag_circuits.data.questions import load_questions
+from rag_circuits.datasets.questions import load_questions
 from rag_circuits.models.loading import load_model
 from rag_circuits.models.prompts import Style
 from rag_circuits.report.agreement import run_agreement

@@ -12,7 +12,7 @@ from tempfile import TemporaryDirectory
 import harness
 import pandas as pd
 
-from rag_circuits.data.chains import make_chains
+from rag_circuits.datasets.chains import make_chains
 from rag_circuits.models.loading import load_model
 
 

@@ -28,9 +28,9 @@ from rag_circuits.core.credit import Credit, answer_sentences, response_span
 from rag_circuits.core.example import Example, Passage
 from rag_circuits.core.prompt import Prompt
 from rag_circuits.core.text import overlap
-from rag_circuits.data.labelled import load_ragtruth
-from rag_circuits.data.questions import load_questions
-from rag_circuits.data.transfer import load_cited
+from rag_circuits.datasets.labelled import load_ragtruth
+from rag_circuits.datasets.questions import load_questions
+from rag_circuits.datasets.transfer import load_cited
 from rag_circuits.diagnosis.verify import score_tokens
 from rag_circuits.explainer.cache import responses
 from rag_circuits.logs.fields import as_record

@@ -24,7 +24,7 @@ _HOMES = {
     "Passage": "rag_circuits.core.example",
     "Pipeline": "rag_circuits.escalation.pipeline",
     "check": "rag_circuits.checking.checker",
-    "compare": "rag_circuits.workflow.comparison",
+    "compare": "rag_circuits.outputs.comparison",
     "explain": "rag_circuits.explainer.explainer",
     "explain_log": "rag_circuits.explainer.explainer",
     "load_model": "rag_circuits.models.loading",
@@ -60,8 +60,8 @@ if _typing.TYPE_CHECKING:
     from rag_circuits.explainer.explanation import Explanation as Explanation
     from rag_circuits.models.endpoint import Endpoint as Endpoint
     from rag_circuits.models.loading import load_model as load_model
+    from rag_circuits.outputs.comparison import compare as compare
     from rag_circuits.tracing.method import Method as Method
-    from rag_circuits.workflow.comparison import compare as compare
 else:
 
     def __getattr__(name):

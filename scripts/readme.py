@@ -14,7 +14,7 @@ ROWS = {
     "[And in model-written support answers, on which it was calibrated?](nbs/paper/18_risk.ipynb)": (
         headlines.knowledge_base_verdicts
     ),
-    "[How long does a verdict take?](nbs/guides/05_performance.ipynb)": headlines.check_speed,
+    "[How long does a verdict take?](nbs/guides/10_performance.ipynb)": headlines.check_speed,
     "[Is the top passage the one that matters most?](nbs/paper/08_blame.ipynb)": headlines.top_passage,
     "[Are its sources as good as other tools'?](nbs/paper/08_blame.ipynb)": headlines.sources,
     "[Does the first paper's attention control help?](nbs/paper/06_control.ipynb)": headlines.control,

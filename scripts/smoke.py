@@ -19,7 +19,7 @@ from tokenizers import ByteLevelBPETokenizer
 
 from rag_circuits.cli.main import main as rag_circuits
 from rag_circuits.core.resources import bundled
-from rag_circuits.data.questions import load_questions
+from rag_circuits.datasets.questions import load_questions
 
 ON_THE_REAL_MODEL = "experiments/structure"
 WIDTH, HEADS, LAYERS, NAMES = 64, 4, 4, 4

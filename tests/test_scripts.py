@@ -95,7 +95,7 @@ def test_the_readme_and_the_manifest_match_the_committed_rows(monkeypatch):
 
 
 def test_the_smoke_runs_tiny_model_gives_finished_answers_both_right_and_wrong(tmp_path):
-    from rag_circuits.data.questions import load_questions
+    from rag_circuits.datasets.questions import load_questions
     from rag_circuits.models.loading import load_model
     from rag_circuits.models.prompts import Style
     from rag_circuits.study.measure import measure

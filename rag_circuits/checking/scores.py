@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from scipy.special import expit, logsumexp, softmax
 
 from .adapters import Adapter
-from .encoder import Encoder, Tokens, tokenized
+from .encoder import Encoder, WindowTokens, tokenized
 from .labels import RIGHT, WRONG
 from .windows import Window
 from ..core.resources import Arrays
@@ -61,7 +61,7 @@ class Scores:
 _TOKENS_AT_ONCE = {"cpu": 640, "cuda": 16_000}
 
 
-def _batches(inputs: dict[int, Tokens], room: int) -> Iterator[list[int]]:
+def _batches(inputs: dict[int, WindowTokens], room: int) -> Iterator[list[int]]:
     batch: list[int] = []
     for number in sorted(inputs, key=lambda number: len(inputs[number].ids)):
         if batch and (len(batch) + 1) * len(inputs[number].ids) > room:

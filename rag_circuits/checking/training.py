@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from .encoder import Encoder, Tokens, tokenized
+from .encoder import Encoder, WindowTokens, tokenized
 from .labels import RIGHT, WRONG
 from .lessons import Lesson
 from ..core.resources import Arrays, read_arrays, write_arrays
@@ -29,7 +29,7 @@ _OFF_QUESTION_WEIGHT = 0.15
 _TYPICAL_WEIGHT = 100.0  # of a window's tokens together
 
 
-def _targets(lesson: Lesson, tokens: Tokens) -> tuple[Tensor, Tensor]:
+def _targets(lesson: Lesson, tokens: WindowTokens) -> tuple[Tensor, Tensor]:
     "Each token's allowed labels and its weight, which are those of its last character."
     places = lesson.window.places
     last = np.array([places[end - 1] for _, end in tokens.offsets])
@@ -38,7 +38,7 @@ def _targets(lesson: Lesson, tokens: Tokens) -> tuple[Tensor, Tensor]:
     return torch.from_numpy(allowed), torch.from_numpy(lesson.weights[last])
 
 
-def loss_of(outputs: Tensor, lesson: Lesson, tokens: Tokens) -> Tensor:
+def loss_of(outputs: Tensor, lesson: Lesson, tokens: WindowTokens) -> Tensor:
     "The loss of one window, from the encoder's outputs for it."
     outputs = outputs.cpu()
     allowed, weights = _targets(lesson, tokens)
@@ -59,7 +59,7 @@ def loss_of(outputs: Tensor, lesson: Lesson, tokens: Tokens) -> Tensor:
 # %% ../../nbs/api/checking/training.ipynb #55eae0bf
 BATCH = 4
 _POOL = 16 * BATCH
-_Batch = list[tuple[Lesson, Tokens]]
+_Batch = list[tuple[Lesson, WindowTokens]]
 
 
 def _batches(lessons: Iterable[Lesson], tokenizer: Any) -> Iterator[_Batch]:

@@ -25,15 +25,15 @@ from .dry_run import dry_run
 from ..core.access import Access
 from ..core.errors import STOPPED, Failure, InputError
 from ..core.example import Example
-from ..explainer.folder import SUMMARY, OutputFolder, claim_folder
-from ..explainer.outputs import GRAPHS, REPORT, TABLE, require_export, write_outputs
 from ..explainer.settings import Settings, choose_method
-from ..explainer.stored import LINES
+from ..outputs.files import GRAPHS, REPORT, TABLE, require_export, write_outputs
+from ..outputs.folder import SUMMARY, OutputFolder, claim_folder
+from ..outputs.gates import FAILED, MIN_CHECKED, flagged_gate
+from ..outputs.stored import LINES
 from ..runs.map import progress
 from ..runs.store import open_cache
 from ..viewer.markdown import visible
 from ..viewer.overview import ACTIONS, Groups, require_field
-from ..workflow.gates import FAILED, MIN_CHECKED, flagged_gate
 
 if TYPE_CHECKING:
     from rag_circuits.explainer.explainer import Explainer

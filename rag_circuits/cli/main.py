@@ -39,9 +39,9 @@ def _explain(args: Namespace) -> int:
 
 def _check(args: Namespace) -> int:
     from rag_circuits.core.errors import Failure
-    from rag_circuits.explainer.outputs import encode_line
     from rag_circuits.logs.fields import as_record
     from rag_circuits.logs.read import read_log
+    from rag_circuits.outputs.files import encode_line
 
     status = incomplete = 0
     complaints = Complaints()

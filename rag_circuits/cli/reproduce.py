@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from .console import complain, progress_on_stdout, settings_of
 from ..study.preflight import Requirements, fetch, models_of, requirements_of, unmet
-from ..study.profiles import Step, plan
+from ..study.profiles import NotebookRun, plan
 
 if TYPE_CHECKING:
     import torch
@@ -33,7 +33,9 @@ def _duration(seconds: float) -> str:
     return f"{seconds / 60:,.1f} min"
 
 # %% ../../nbs/api/cli/reproduce.ipynb #6afc2f12
-def _print_time_and_memory(steps: Sequence[Step], shapes: dict[str, Any], device: "torch.device") -> None:
+def _print_time_and_memory(
+    steps: Sequence[NotebookRun], shapes: dict[str, Any], device: "torch.device"
+) -> None:
     from rag_circuits.models.loading import DTYPES
     from rag_circuits.models.network import fastest_dtype
     from rag_circuits.study.preflight import memory_of, passes_of
@@ -83,7 +85,7 @@ def _print_downloads(required: Requirements, shapes: dict[str, Any]) -> None:
         print(f"Data:     {', '.join(required.benchmarks)}, {source}")
 
 
-def _estimate(steps: Sequence[Step], required: Requirements) -> None:
+def _estimate(steps: Sequence[NotebookRun], required: Requirements) -> None:
     from rag_circuits.models.loading import choose_device
     from rag_circuits.study.preflight import shape_of
 

@@ -22,8 +22,8 @@ from ..core.errors import Failure, InputError, ModelError, require_choice
 from ..core.example import Example
 from ..core.prompt import Prompt
 from ..core.text import stable_hash
-from ..data.benchmarks import BENCHMARKS
-from ..data.questions import DATASETS
+from ..datasets.benchmarks import BENCHMARKS
+from ..datasets.questions import DATASETS
 from ..detection.validation import FEWEST, TooFewError
 from ..models.prompts import build_prompt
 from ..runs.map import progress

@@ -13,12 +13,12 @@ from contextlib import ExitStack
 from .console import complain
 from ..core.access import Access
 from ..core.text import counted
-from ..explainer.folder import SUMMARY, OutputFolder, claim_folder
-from ..explainer.stored import lines_file
+from ..outputs.comparison import DATA, PAGE, NothingToCompareError, open_comparison
+from ..outputs.folder import SUMMARY, OutputFolder, claim_folder
+from ..outputs.gates import FAILED, MIN_CHECKED, Gate, worse_gate
+from ..outputs.publish import publish
+from ..outputs.stored import lines_file
 from ..viewer.markdown import visible
-from ..workflow.comparison import DATA, PAGE, NothingToCompareError, open_comparison
-from ..workflow.gates import FAILED, MIN_CHECKED, Gate, worse_gate
-from ..workflow.publish import publish
 
 # %% ../../nbs/api/cli/workflow.ipynb #33310390
 def _compared(args: Namespace, folder: OutputFolder | None) -> Gate:

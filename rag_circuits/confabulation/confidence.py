@@ -20,7 +20,7 @@ import pandas as pd
 from ..core.errors import InputError
 from ..core.text import content_words, names_in
 from ..models.chat import Answer, Chat, Reply, Request, ask, brief, read_answer
-from ..models.grading import token_f1
+from ..models.judge import token_f1
 
 # %% ../../nbs/api/confabulation/confidence.ipynb #07c02b35
 THRESHOLD = 0.65

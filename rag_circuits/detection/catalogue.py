@@ -13,7 +13,7 @@ from scipy.special import expit
 
 from .linear import LinearDetector, fit_linear
 from .validation import Detector, Scorer
-from ..metrics.structure import SIX
+from ..tracing.structure import SIX
 
 # %% ../../nbs/api/detection/catalogue.ipynb #7630bf0f
 _CONFIDENCE = ("answer_log_prob", "least_log_prob", "first_entropy", "response_log_prob", "response_entropy")

@@ -24,10 +24,7 @@ from ..core.prompt import Prompt, Region
 from ..core.text import content_words, overlap, sentences, words_in
 from .catalogue import RISK_VIEWS
 from .risk import Features
-from .signals import Signals, self_judge, token_signals
 from .validation import GRAPH_SETTINGS
-from ..metrics.routing import RegionFlow, band_sum, graph_routing, layer_profile, routing_summary
-from ..metrics.structure import graph_metrics
 from ..models.forward import Tape, record_prompt
 from ..models.generation import Response
 from ..models.loading import Model
@@ -35,6 +32,9 @@ from ..models.prompts import Style
 from ..tracing.backward import LayerPass
 from ..tracing.feature import StrongestUnits
 from ..tracing.method import Method
+from ..tracing.routing import RegionFlow, band_sum, graph_routing, layer_profile, routing_summary
+from ..tracing.signals import Signals, self_judge, token_signals
+from ..tracing.structure import graph_metrics
 from ..tracing.trace import Trace, trace
 from ..transcoders.sets import TranscoderSet
 

@@ -36,7 +36,7 @@ from rag_circuits.detection.validation import (
     trained_for,
     training_labels,
 )
-from ..metrics.structure import SIX, pagerank
+from ..tracing.structure import SIX, pagerank
 
 # %% ../../nbs/api/detection/graph_transformer.ipynb #05c977cb
 def import_dgl() -> ModuleType:

@@ -18,7 +18,7 @@ from ..core.errors import InputError
 from ..core.graph import Graph, NodeKind, make_edges, make_nodes
 from ..core.graph_files import graph_columns
 from ..core.prompt import Prompt, Region
-from ..metrics.structure import graph_metrics
+from ..tracing.structure import graph_metrics
 
 # %% ../../nbs/api/detection/validation.ipynb #0fccd770
 Scorer = Callable[[pd.DataFrame], ArrayLike]

@@ -26,7 +26,7 @@ from rag_circuits.escalation.routers import (
     routing_features,
 )
 from ..models.chat import Answer, Chat, Query, Request, answer, ask
-from ..models.grading import token_f1
+from ..models.judge import token_f1
 from ..retrieval.corpus import Corpus, Retrieved, Retriever, read_corpus
 from ..retrieval.graph import GraphRetriever
 from ..retrieval.search import DEFAULT_ENCODER, DenseRetriever

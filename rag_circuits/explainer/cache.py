@@ -19,7 +19,6 @@ from ..core.graph_files import pack_graph, unpack_graph
 from ..core.own_prompts import own_conversation
 from ..core.prompt import Control, Prompt
 from ..core.resources import Arrays
-from ..detection.signals import Signals, token_signals
 from ..models.control import CONTROL_VERSION
 from ..models.forward import Tape
 from ..models.generation import Response, Tracing, respond
@@ -28,6 +27,7 @@ from ..models.prompts import PROMPT_VERSION, Style
 from ..models.recording import Opening, response_tape
 from ..runs.store import Store, make_key
 from ..tracing.method import TRACE_VERSION, Method
+from ..tracing.signals import Signals, token_signals
 from ..tracing.targets import Predictions, predict
 from ..tracing.trace import Trace, check_tape, finish_graph, trace
 from ..transcoders.sets import TranscoderSet

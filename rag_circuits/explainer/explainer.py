@@ -33,7 +33,6 @@ from ..diagnosis.causes import Case, find_cause
 from .cache import CachedAnswer, closed_book, responses
 from .detectors import open_detector
 from .explanation import Explanation, as_retriever, remember
-from .outputs import Explanations
 from .settings import Settings
 from rag_circuits.explainer.traces import (
     by_response_sentence,
@@ -44,10 +43,11 @@ from rag_circuits.explainer.traces import (
 from ..logs.fields import as_example
 from ..models.forward import Tape
 from ..models.generation import Response, Tracing
-from ..models.grading import Judge, open_judge
+from ..models.judge import Judge, open_judge
 from ..models.loading import DEFAULT_MODEL, Model, load_model
 from ..models.prompts import build_prompt, final_answer_start
 from ..models.recording import Opening
+from ..outputs.files import Explanations
 from ..retrieval.corpus import Retriever
 from ..runs.executors import chunked
 from ..runs.map import progress

@@ -35,14 +35,12 @@ from ..core.graph import Graph
 from ..core.own_prompts import not_found, sent_passages
 from ..core.prompt import Region
 from ..detection.risk import RiskDetector, prompt_kind
-from ..diagnosis.changes import outcome_of
 from ..diagnosis.repair import REPAIR_VERSION, Repairer, choose
 from ..diagnosis.verify import Remover, verify_blame
 from .cache import CachedAnswer, answer_key
 from .detectors import Detector
 from .settings import choose_repairs
 from .traces import detector_risk
-from ..metrics.structure import graph_metrics
 from ..models.generation import Response
 from ..models.loading import Model, load_model
 from ..models.prompts import Style
@@ -50,8 +48,10 @@ from ..retrieval.corpus import Corpus, Retriever, read_corpus
 from ..retrieval.graph import GraphRetriever
 from ..retrieval.search import DenseRetriever
 from ..runs.store import Store, make_key
+from ..stats.changes import outcome_of
+from ..tracing.structure import graph_metrics
 from ..viewer.card import card_html
-from ..viewer.words import Word, passage_sentences, sentence_texts, token_groups
+from ..viewer.words import CreditedWord, passage_sentences, sentence_texts, token_groups
 
 # %% ../../nbs/api/explainer/explanation.ipynb #a55a6438
 @dataclass(frozen=True)
@@ -83,7 +83,7 @@ class AnswerSentence:
     risk: float  # that it is not supported
 
 
-def _sentence(passage: int, words: Sequence[Word]) -> PassageSentence:
+def _sentence(passage: int, words: Sequence[CreditedWord]) -> PassageSentence:
     text = "".join(word.text for word in words).strip()
     share = sum(word.share for word in words)
     return PassageSentence(passage, text, share)
@@ -101,7 +101,7 @@ class _Traced:
     sources: AnswerSources | None = None  # the credit for each sentence and each token of the response
 
     @cached_property
-    def words(self) -> list[list[list[Word]]]:
+    def words(self) -> list[list[list[CreditedWord]]]:
         "For each passage and each of its sentences, the words with their shares."
         if self.credit is None:
             return [[] for _ in self.example.passages]

@@ -16,8 +16,8 @@ import regex
 
 from ..core.example import Passage
 from ..core.text import sentences
-from .records import Record, json_records
-from .tables import Row, html_rows, markdown_rows
+from .records import WrittenObject, json_records
+from .tables import WrittenRow, html_rows, markdown_rows
 
 # %% ../../nbs/api/language/facts.ipynb #036117f4
 Place = tuple[int, int]  # where a part of a text starts and ends
@@ -91,9 +91,13 @@ class Fact:
     headings: tuple["Fact", ...] = ()  # outermost first
 
 
-def _blocks(text: str) -> Iterator[Row | Record | Place]:
+def _blocks(text: str) -> Iterator[WrittenRow | WrittenObject | Place]:
     "A text's table rows and JSON records, and the places of the sentences between them, in order."
-    structured: list[Row | Record] = [*json_records(text), *html_rows(text), *markdown_rows(text)]
+    structured: list[WrittenRow | WrittenObject] = [
+        *json_records(text),
+        *html_rows(text),
+        *markdown_rows(text),
+    ]
     flowing = unwrapped(text)
     read_until = 0
     for block in sorted(structured, key=lambda block: block.start):
@@ -103,7 +107,7 @@ def _blocks(text: str) -> Iterator[Row | Record | Place]:
     yield from sentence_places(flowing, read_until)
 
 
-def _parts(text: str, block: Row | Record | Place) -> Iterator[tuple[int, int, str]]:
+def _parts(text: str, block: WrittenRow | WrittenObject | Place) -> Iterator[tuple[int, int, str]]:
     "A block's pieces, each with its place in the text and its prose."
     if isinstance(block, tuple):
         for start, end in pieces(text, block, _LONGEST_FACT):
@@ -125,10 +129,10 @@ def _facts_of(number: int, passage: Passage) -> list[Fact]:
             facts.append(Fact(number, 0, 0, as_prose(passage.title[start:end]), tuple(facts[:1])))
     title = tuple(facts[:1])
     section: tuple[Fact, ...] = ()
-    inside: dict[Record | None, tuple[Fact, ...]] = {None: ()}  # the headings for a record's children
+    inside: dict[WrittenObject | None, tuple[Fact, ...]] = {None: ()}  # the headings for a record's children
 
     for block in _blocks(passage.text):
-        parents = inside[block.parent] if isinstance(block, Record) else ()
+        parents = inside[block.parent] if isinstance(block, WrittenObject) else ()
         opening: tuple[Fact, ...] = ()  # the block's first piece, which says what the later ones are about
         for start, end, prose in _parts(passage.text, block):
             if not any(map(str.isalnum, prose)):
@@ -142,7 +146,7 @@ def _facts_of(number: int, passage: Passage) -> list[Fact]:
                 section = (fact,)
             opening = opening or (fact,)
             facts.append(fact)
-        if isinstance(block, Record):
+        if isinstance(block, WrittenObject):
             inside[block] = (*parents, *opening)
     return facts
 

@@ -26,7 +26,7 @@ from rag_circuits.logs.messages import (
     request_messages,
     response_message,
 )
-from .spans import TRACE_ONLY, Span
+from .spans import TRACE_ONLY, TraceSpan
 from .values import maybe_spelled_out
 
 # %% ../../nbs/api/logs/steps.ipynb #1788d1c2
@@ -241,7 +241,7 @@ _HELPER_PROMPT = re.compile(
 class Step:
     "A span in its place in the tree."
 
-    span: Span
+    span: TraceSpan
     children: list["Step"] = field(default_factory=list)
     documents: dict[str, Any] | None = None  # what it retrieved, if it is a retrieval
     kind: str = ""  # of a retrieval: "retriever", "reranker" or "tool"
@@ -322,7 +322,7 @@ def is_agent(step: Step) -> bool:
     )
 
 # %% ../../nbs/api/logs/steps.ipynb #602fa669
-def _with_events(span: Span, events: list[Span]) -> Span:
+def _with_events(span: TraceSpan, events: list[TraceSpan]) -> TraceSpan:
     "A span with the messages that were recorded as its events."
     requests = [event.input for event in events if event.input]
     sent: list[Any] = []
@@ -352,7 +352,7 @@ def _hand_down_reply(step: Step, has_events: bool) -> None:
         step.span = replace(step.span, output=None)
 
 
-def _kind_by_name(span: Span) -> str | None:
+def _kind_by_name(span: TraceSpan) -> str | None:
     "`retriever` or `reranker`, for an untyped span that is named like one and returns only documents."
     named = re.search("(?i)(rerank|compress|postprocess)|retriev|search", span.name)
     if span.kind != "other" or not named:
@@ -367,7 +367,9 @@ def _kind_by_name(span: Span) -> str | None:
     return None
 
 # %% ../../nbs/api/logs/steps.ipynb #27dff64d
-def _steps_by_id(spans: list[Span], events: Mapping[tuple[str, ...], list[Span]]) -> dict[object, Step]:
+def _steps_by_id(
+    spans: list[TraceSpan], events: Mapping[tuple[str, ...], list[TraceSpan]]
+) -> dict[object, Step]:
     "A step for each span that is no event, with the messages of its events."
     nodes: dict[object, Step] = {}
     for span in spans:
@@ -380,9 +382,9 @@ def _steps_by_id(spans: list[Span], events: Mapping[tuple[str, ...], list[Span]]
     return nodes
 
 
-def _tree(spans: list[Span]) -> list[Step]:
+def _tree(spans: list[TraceSpan]) -> list[Step]:
     "The steps of a trace, each parent before its children. The first is the root."
-    events: dict[tuple[str, ...], list[Span]] = {}
+    events: dict[tuple[str, ...], list[TraceSpan]] = {}
     for span in spans:
         if span.kind == "event":
             events.setdefault(span.parents, []).append(span)
@@ -403,7 +405,7 @@ def _tree(spans: list[Span]) -> list[Step]:
     if len(roots) == 1:
         root = roots[0]
     else:
-        root = Step(Span(""))
+        root = Step(TraceSpan(""))
         expected += 1
     root.children += [step for step in loose if step is not root]  # their parents were not exported
 
@@ -485,10 +487,10 @@ def _from_prompt(step: Step) -> Step:
             documents.setdefault(block.text, {"text": block.text, "title": block.title})
         elif block.kind == "result":
             documents |= _documents_in(block.text, split=True) or {}
-    return Step(Span("", start=step.span.start), documents=documents, kind="tool", branch=step.branch)
+    return Step(TraceSpan("", start=step.span.start), documents=documents, kind="tool", branch=step.branch)
 
 
-def _why_no_retrieval(spans: list[Span]) -> str:
+def _why_no_retrieval(spans: list[TraceSpan]) -> str:
     if [span.name for span in spans] == [TRACE_ONLY]:
         return "the export has its summary and none of its steps; export the observations (spans) as well"
     retrievers = [span for span in spans if span.kind in ("retriever", "reranker")]
@@ -500,7 +502,7 @@ def _why_no_retrieval(spans: list[Span]) -> str:
     return "its retrieval recorded no documents with text; have the span record each document's content"
 
 
-def steps_of(spans: list[Span]) -> tuple[Span, list[Step]]:
+def steps_of(spans: list[TraceSpan]) -> tuple[TraceSpan, list[Step]]:
     "A trace's root, and its retrievals and model calls in order. Raises `InputError` if it has no retrieval."
     nodes = _tree(spans)
     root = nodes[0]

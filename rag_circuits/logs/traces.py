@@ -17,7 +17,7 @@ from typing import Any
 from ..core.errors import InputError
 from .files import Record
 from .messages import attachment_notes
-from .spans import Span, is_span, spans_of
+from .spans import TraceSpan, is_span, spans_of
 from rag_circuits.logs.steps import (
     Step,
     is_agent,
@@ -524,7 +524,7 @@ def _chosen(calls: list[_Call]) -> list[tuple[_Call, list[_Call]]]:
     return answers
 
 
-def _start_of(spans: list[Span]) -> str | None:
+def _start_of(spans: list[TraceSpan]) -> str | None:
     "When a trace began, if its export gives dates or nanoseconds."
     seconds = [span.start / 1e9 for span in spans if 1e18 < span.start < 1e19]  # the years 2001 to 2286
     if not seconds:
@@ -533,7 +533,7 @@ def _start_of(spans: list[Span]) -> str | None:
     return start.isoformat(timespec="milliseconds")
 
 
-def _records(first: Record, trace: str, spans: list[Span]) -> Iterator[Record]:
+def _records(first: Record, trace: str, spans: list[TraceSpan]) -> Iterator[Record]:
     root, steps = steps_of(spans)
     answers = _chosen(_calls(steps))
     start = _start_of(spans)
@@ -565,7 +565,7 @@ def _records(first: Record, trace: str, spans: list[Span]) -> Iterator[Record]:
 # %% ../../nbs/api/logs/traces.ipynb #6d6d72c5
 def trace_records(records: Iterable[Record]) -> Iterator[Record]:
     "One record for each answer of each trace, in the order that the traces first appear."
-    traces: dict[object, tuple[Record, list[Span]]] = {}
+    traces: dict[object, tuple[Record, list[TraceSpan]]] = {}
     empty = None
     for record in records:
         first = Record(record.number, record.where, origin=record.origin)

@@ -11,8 +11,8 @@ from collections.abc import Mapping
 import numpy as np
 import pandas as pd
 
-from ..metrics.structure import SIX
 from ..stats.bootstrap import mean, proportion, spearman
+from ..tracing.structure import SIX
 
 # %% ../../nbs/api/report/agreement.ipynb #5c574e5c
 Pairs = Mapping[str, tuple[pd.DataFrame, pd.DataFrame]]  # a name, and two sets of rows for the same questions

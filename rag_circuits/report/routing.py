@@ -16,9 +16,9 @@ from numpy.typing import NDArray
 from scipy.stats import binomtest
 
 from ..core.errors import require_choice
-from ..metrics.routing import BANDS, ROUTED
 from .style import caption, class_means, draw_by_layer, draw_dots, figure_style
 from ..stats.bootstrap import paired_difference, proportion
+from ..tracing.routing import BANDS, ROUTED
 
 # %% ../../nbs/api/report/routing.ipynb #d5b5f381
 ROUTES = ("Q→Q", "Q→EXT", "Q→INT", "EXT→EXT", "EXT→INT", "INT→EXT", "INT→INT", "P→Q", "P→EXT", "P→INT")

@@ -19,10 +19,10 @@ from matplotlib.lines import Line2D
 from matplotlib.projections.polar import PolarAxes
 
 from ..core.errors import InputError
-from ..metrics.structure import SIX, Metric
 from .style import CORRECT, WRONG, figure_style
 from ..stats.bootstrap import Estimate, average, spearman
 from ..stats.contrast import auroc, contrast
+from ..tracing.structure import SIX, Metric
 
 # %% ../../nbs/api/report/structure.ipynb #3d43f4b2
 _LENGTHS = ["answer_tokens", "prompt_tokens"]

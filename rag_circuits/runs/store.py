@@ -12,7 +12,7 @@ import os
 import re
 import stat
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import fields, is_dataclass
 from enum import Enum
 from pathlib import Path
@@ -156,3 +156,12 @@ class Store:
     def put(self, key: str, record: Mapping[str, Any]) -> None:
         "Save a record. Tuples and arrays in it will come back as lists, and dataclasses as dicts."
         self.put_arrays(key, record, {})
+
+    def get_or_compute(self, key: str, compute: Callable[[], Mapping[str, Any]]) -> dict[str, Any]:
+        "The record under `key`, which is computed and saved if it is missing. It reads the same either way."
+        saved = self.get(key)
+        if saved is not None:
+            return saved
+        record: dict[str, Any] = _plain(compute(), "record")
+        self.put(key, record)
+        return record

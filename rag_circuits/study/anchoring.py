@@ -17,7 +17,7 @@ from torch import Tensor
 from ..confabulation.injection import control_facts, injection_arms
 from ..core.errors import Failure, InputError
 from ..core.example import Example
-from ..data.chains import make_chains, names_of
+from ..datasets.chains import make_chains, names_of
 from ..models.chat import LocalChat, Messages, Query
 from ..models.generation import Job
 from ..models.prompts import conversation_ids

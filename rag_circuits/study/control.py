@@ -20,7 +20,7 @@ from ..core.prompt import Control, Region
 from ..diagnosis.verify import score_tokens
 from ..models.forward import Tape
 from ..models.generation import Response
-from ..models.grading import Judge
+from ..models.judge import Judge
 from ..models.loading import Model
 from ..models.prompts import Style
 from ..runs.rows import narrowed

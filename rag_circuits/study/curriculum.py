@@ -12,8 +12,8 @@ from random import Random
 
 from ..checking.lessons import Lesson, lessons_of
 from ..core.example import Example
-from ..data.knowledge_bases import off_question_answers, training_answers
-from ..data.labelled import load_edits, load_ragtruth
+from ..datasets.knowledge_bases import off_question_answers, training_answers
+from ..datasets.labelled import load_edits, load_ragtruth
 
 # %% ../../nbs/api/study/curriculum.ipynb #ac556430
 _FIRST_PASS = ("ab", "efghi", "cd")

@@ -16,12 +16,12 @@ from ..checking.checker import Checker
 from ..core.errors import InputError
 from ..core.example import Example
 from ..core.text import names_in
-from ..data.questions import load_questions
+from ..datasets.questions import load_questions
 from ..diagnosis.repair import REPAIR_VERSION
 from ..explainer.explainer import Explainer
 from ..explainer.explanation import Explanation
 from ..models.generation import Response
-from ..models.grading import contains, is_correct
+from ..models.judge import contains, is_correct
 from ..models.loading import Model
 from ..models.prompts import Style
 from ..retrieval.corpus import Retriever

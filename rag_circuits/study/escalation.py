@@ -18,19 +18,19 @@ import pandas as pd
 from ..confabulation.confidence import SIGNALS, Signal
 from ..core.errors import InputError
 from ..core.example import Example
-from ..data.questions import DATASETS, load_dataset, take_split
+from ..datasets.questions import DATASETS, load_dataset, take_split
 from ..escalation.pipeline import cascade_queries, query_of
 from ..escalation.routers import FEATURES, GROUPS, out_of_fold, routing_features
 from ..models.chat import Answer, Query, answer
 from ..retrieval.corpus import Corpus, Retriever, recall
 from ..retrieval.graph import GraphRetriever, IterativeRetriever, Weights
-from ..retrieval.search import DenseRetriever, Encoder
+from ..retrieval.search import DenseRetriever, Embedder
 from .measure import Asker, question_columns
 
 # %% ../../nbs/api/study/escalation.ipynb #e1e34226
 def pooled_retriever(
     dataset: str,
-    encoder: Encoder,
+    encoder: Embedder,
     only: Sequence[Example] | None = None,  # pool just these questions' passages, for a trial run
 ) -> GraphRetriever:
     "Graph retrieval over all of a data set's passages. Its `dense` attribute is the vanilla retriever."

@@ -12,13 +12,13 @@ from pathlib import Path
 
 import pandas as pd
 
-from ..metrics.structure import SIX
 from ..report.claims import Claim, claims_table
 from ..report.detection import accuracy_lead
 from ..report.routing import paired_arms
 from ..report.structure import mean_auroc
 from ..stats.bootstrap import Estimate, paired_difference
 from .results import has_results, load_results
+from ..tracing.structure import SIX
 
 # %% ../../nbs/api/study/first_paper.ipynb #b58c13c3
 def _smaller_class(labels: pd.Series) -> int:

@@ -15,7 +15,7 @@ from typing import Any
 from ..core.errors import InputError
 from ..core.resources import atomic_write, bundled
 from ..runs.rows import read_rows
-from .profiles import Step
+from .profiles import NotebookRun
 
 # %% ../../nbs/api/study/manifest.ipynb #f79e8e7a
 _VERSION = 1
@@ -48,7 +48,7 @@ def _described(path: Path, out: Path) -> tuple[str, dict[str, Any]]:
     return name.as_posix(), about
 
 # %% ../../nbs/api/study/manifest.ipynb #313bcae0
-def update_manifest(out: Path, step: Step, events: Sequence[tuple[str, Path]]) -> None:
+def update_manifest(out: Path, step: NotebookRun, events: Sequence[tuple[str, Path]]) -> None:
     "Add to `out/manifest.json` the files that one notebook saved, from the events of its access log."
     path = out / "manifest.json"
     manifest = read_manifest(path)

@@ -23,7 +23,7 @@ from ..explainer.cache import answer_key, responses
 from ..models.chat import Answer, Chat, LocalChat
 from ..models.endpoint import Endpoint
 from ..models.generation import Response, Tracing
-from ..models.grading import JUDGE_VERSION, Judge, contains, token_f1
+from ..models.judge import JUDGE_VERSION, Judge, contains, token_f1
 from ..models.loading import Model, load_generator
 from ..models.prompts import PROMPT_VERSION, Style
 from ..runs.executors import Executor, chunked, spread

@@ -17,9 +17,9 @@ from urllib.parse import urlsplit
 
 from ..checking.adapters import ENGLISH_BASE
 from ..core.errors import InputError, ModelError
-from ..data.benchmarks import BENCHMARKS, benchmark_files
-from ..data.labelled import load_ragtruth
-from ..data.questions import DATASETS, dataset_name, load_dataset
+from ..datasets.benchmarks import BENCHMARKS, benchmark_files
+from ..datasets.labelled import load_ragtruth
+from ..datasets.questions import DATASETS, dataset_name, load_dataset
 from rag_circuits.models.hub import (
     ENTAILMENT_MODEL,
     MULTILINGUAL_ENCODER,
@@ -29,13 +29,13 @@ from rag_circuits.models.hub import (
     fetch_model,
     unavailable,
 )
-from .profiles import Step
+from .profiles import NotebookRun
 
 if TYPE_CHECKING:
     import torch
 
 # %% ../../nbs/api/study/preflight.ipynb #39b3a674
-def models_of(step: Step) -> list[str]:
+def models_of(step: NotebookRun) -> list[str]:
     "The language models that a notebook loads on this machine."
     settings = step.settings
     if settings.get("endpoint"):
@@ -61,7 +61,7 @@ _CHECKING = ("risk", "diagnosis", "repair", "verdicts")  # these check answers
 _LOCAL_HOSTS = ("localhost", "127.0.0.1", "::1")
 
 
-def requirements_of(steps: Sequence[Step]) -> Requirements:
+def requirements_of(steps: Sequence[NotebookRun]) -> Requirements:
     "Collect what these notebooks require, from their settings."
     models = []
     encoders = []
@@ -326,7 +326,7 @@ PASSES: dict[str, Callable[[_Settings], float]] = {
 }
 
 # %% ../../nbs/api/study/preflight.ipynb #d1cac895
-def passes_of(step: Step) -> float | None:
+def passes_of(step: NotebookRun) -> float | None:
     "The passes of one token that a notebook makes with each of its models; None if it has no formula."
     if step.stage == "paper":
         return 0
@@ -362,7 +362,7 @@ def shape_of(model: str) -> Any | None:
         return None
 
 # %% ../../nbs/api/study/preflight.ipynb #92baa87d
-def memory_of(step: Step, config: Any, dtype: "torch.dtype", device: str) -> float:
+def memory_of(step: NotebookRun, config: Any, dtype: "torch.dtype", device: str) -> float:
     "The bytes of memory that a notebook needs with this model."
     from rag_circuits.models.chat import CHAT_BYTES
     from rag_circuits.models.generation import batch_bytes

@@ -17,7 +17,7 @@ from ..confabulation.phc import phc
 from ..core.example import Example
 from ..core.text import overlap
 from ..escalation.routers import GROUPS, LearnedRouter, question_features
-from ..models.grading import token_f1
+from ..models.judge import token_f1
 
 # %% ../../nbs/api/study/replay.ipynb #ff735715
 _NO_ANSWER = re.compile(r"^\W*$|\b(unknown|none|not|no (answer|information)|cannot|n/a)\b", re.IGNORECASE)

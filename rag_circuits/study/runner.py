@@ -31,7 +31,7 @@ from ..core.errors import InputError, RagCircuitsError
 from ..runs.executors import Executor
 from ..runs.rows import ACCESS_LOG, read_access_log
 from .manifest import read_manifest, update_manifest
-from .profiles import Step, plan
+from .profiles import NotebookRun, plan
 
 # %% ../../nbs/api/study/runner.ipynb #c36d694a
 class _ThisPython(KernelSpecManager):
@@ -145,7 +145,7 @@ def parallel_pages(
             raise
 
 # %% ../../nbs/api/study/runner.ipynb #3cf030e4
-def _rows_to_read(step: Step, out: Path) -> tuple[str, str]:
+def _rows_to_read(step: NotebookRun, out: Path) -> tuple[str, str]:
     "A paper notebook's `results` setting, and a description of those rows for the user."
     folder = step.parameters.get("results")
     if folder:
@@ -158,7 +158,7 @@ def _rows_to_read(step: Step, out: Path) -> tuple[str, str]:
     return "", "the committed reference rows, since this run has none"
 
 
-def _prepare(steps: Sequence[Step], out: Path) -> None:
+def _prepare(steps: Sequence[NotebookRun], out: Path) -> None:
     "Raise an error if the run could not finish, and otherwise make its folders."
     if not steps:
         raise InputError("there is no notebook to run")
@@ -216,7 +216,7 @@ def reproduce(
     numbers = count(1)
     lock = Lock()
 
-    def run(kernel: AsyncKernelManager, step: Step) -> None:
+    def run(kernel: AsyncKernelManager, step: NotebookRun) -> None:
         values = {**step.parameters, "out": str(folder)}
         note = ""
         if step.stage == "paper":

@@ -23,16 +23,14 @@ from ..core.graph import Graph
 from ..core.prompt import Prompt, Region
 from ..core.resources import cache_dir
 from ..core.text import stable_hash
-from ..data.benchmarks import BENCHMARKS
-from ..data.questions import load_questions
+from ..datasets.benchmarks import BENCHMARKS
+from ..datasets.questions import load_questions
 from ..detection.features import FEATURES_VERSION, observe
 from ..diagnosis.verify import removal_drops
 from ..explainer.cache import cached_traces
-from ..metrics.routing import RegionFlow, graph_routing, pair_counts, routing_summary
-from ..metrics.structure import graph_metrics
 from ..models.forward import record_prompt
 from ..models.generation import Response
-from ..models.grading import Judge
+from ..models.judge import Judge
 from ..models.loading import Model
 from ..models.prompts import MARKER, PROMPT_VERSION, Style, build_prompt
 from ..runs.rows import narrowed
@@ -41,6 +39,8 @@ from .measure import measure
 from ..tracing.backward import backward
 from ..tracing.bases import Neurons, transcoder_basis
 from ..tracing.method import Method
+from ..tracing.routing import RegionFlow, graph_routing, pair_counts, routing_summary
+from ..tracing.structure import graph_metrics
 from ..tracing.targets import span_target
 from ..tracing.trace import Trace, finish_graph
 from ..transcoders.files import MANIFEST, load_transcoders

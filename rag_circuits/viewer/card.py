@@ -23,9 +23,9 @@ from ..core.graph import Graph, NodeKind
 from ..core.prompt import Prompt, Region
 from ..core.resources import bundled
 from ..core.text import counted
-from ..metrics.structure import SIX
+from ..tracing.structure import SIX
 from .markdown import answer_html, visible
-from .words import Word, choices, response_tokens, sentence_texts, words_at
+from .words import CreditedWord, choices, response_tokens, sentence_texts, words_at
 
 if TYPE_CHECKING:
     from rag_circuits.explainer.explanation import Explanation
@@ -162,8 +162,8 @@ _WORDS = template(
 )
 
 
-def _shaded(sentences: list[list[Word]], strongest: float) -> Markup:
-    def row(word: Word) -> tuple[str, str, float, int]:
+def _shaded(sentences: list[list[CreditedWord]], strongest: float) -> Markup:
+    def row(word: CreditedWord) -> tuple[str, str, float, int]:
         text = word.text.lstrip()
         space = word.text.removesuffix(text)
         size = abs(word.share) / strongest

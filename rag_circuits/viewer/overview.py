@@ -20,8 +20,8 @@ from ..core.example import Example, Passage
 from ..core.findings import CAUSES, VERDICTS, Diagnosis
 from ..core.own_prompts import sent_passages
 from ..core.text import counted
-from ..diagnosis.changes import Change, Result, group_change
 from ..logs.columns import follow
+from ..stats.changes import Change, Result, group_change
 from .card import render
 
 if TYPE_CHECKING:

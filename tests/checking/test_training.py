@@ -20,7 +20,7 @@ from rag_circuits.checking.team_labels import with_label
 from rag_circuits.core.errors import InputError
 from rag_circuits.core.example import Example, Passage
 from rag_circuits.core.resources import bundled
-from rag_circuits.data.knowledge_bases import Question, answered, load_questions
+from rag_circuits.datasets.knowledge_bases import Question, answered, load_questions
 from rag_circuits.models.hub import load_tokenizer
 
 EXAMPLE = Example("1", "What do 3 passes cost?", (Passage("A pass costs £2. It lasts a day."),), "It floods.")
