@@ -1,5 +1,7 @@
 """Invented passages, and builders of the traces that hold them."""
 
+import copy
+
 ALL = [HESBY, TARNWICK, ORLOP] = [
     "Hesby is a port on the river Aul.",
     "Tarnwick stands on the river Dessel.",
