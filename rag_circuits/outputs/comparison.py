@@ -7,7 +7,6 @@ __all__ = ['PAGE', 'DATA', 'Comparison', 'NothingToCompareError', 'open_comparis
 
 # %% ../../nbs/api/outputs/comparison.ipynb #6403d209
 import json
-import sys
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -15,21 +14,20 @@ from dataclasses import asdict, dataclass, field, fields, replace
 from html import escape
 from os import PathLike
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from markupsafe import Markup
 
 from ..core.access import Access
-from ..core.errors import STOPPED, InputError
+from ..core.errors import InputError
 from ..core.findings import CAUSES
-from ..core.text import counted
-from ..logs.columns import follow
 from .folder import OutputFolder, claim_folder
-from .stored import Line, StoredRun
-from ..stats.changes import Change, Pair, Result, pair_up, paired_change, step
+from .sides import ChangedPairs, ComparedRun, comparison_notes, read_side, side_counts
+from .stored import StoredRun
+from ..stats.changes import Change, Pair, pair_up, paired_change, step
 from ..viewer.card import PAGE_STYLE, STYLE, render
 from ..viewer.markdown import answer_html
-from ..viewer.overview import advice_for, group_of, headline
+from ..viewer.overview import advice_for, headline
 
 # %% ../../nbs/api/outputs/comparison.ipynb #8812ca91
 PAGE = "comparison.html"
@@ -47,7 +45,7 @@ def _marked(side: Mapping[str, Any]) -> Markup:
     wrong = [places[span["start"] : span["end"]] for span in side["spans"]]
     return answer_html(side["answer"], wrong)
 
-
+# %% ../../nbs/api/outputs/comparison.ipynb #8d3bb323
 @dataclass(frozen=True, repr=False)
 class Comparison:
     "What changed between two runs. In Jupyter it shows as the page."
@@ -86,202 +84,51 @@ class Comparison:
         page = escape(str(self._page()))
         return f'<iframe title="Comparison" srcdoc="{page}" style="{size}"></iframe>'
 
-    def _json(self) -> Iterator[str]:
-        "The text of `comparison.json` in pieces, with one line for each changed answer."
-        values = {part.name: getattr(self, part.name) for part in fields(self) if part.name != "access"}
-        values["difference"] = _difference(self.difference)
-        yield f'{{\n"version": {_VERSION}'
-        for name, value in values.items():
-            yield f',\n"{name}": '
-            if name in ("fixed", "broken"):
-                yield "["
-                for number, pair in enumerate(value):
-                    yield ",\n" if number else "\n"
-                    yield json.dumps(pair, ensure_ascii=False)
-                yield "]"
-            else:
-                yield json.dumps(value, ensure_ascii=False, indent=1)
-        yield "\n}\n"
-
     def write(self, folder: OutputFolder) -> None:
         "Write `comparison.html` and `comparison.json` to a folder that is claimed already."
         folder.write(PAGE, [self._page()])
-        folder.write(DATA, self._json())
+        folder.write(DATA, _json_pieces(self))
 
-    def save(self, folder: str | PathLike[str]) -> None:
+    def save(
+        self,
+        folder: str | PathLike[str],  # the folder to write to
+    ) -> None:
         "Write `comparison.html` and `comparison.json` to a folder, no more open than the two runs are."
         with claim_folder(Path(folder), self.access) as claimed:
             self.write(claimed)
 
 # %% ../../nbs/api/outputs/comparison.ipynb #2dfc922f
-class _Row(NamedTuple):
-    "What a comparison needs of a line, beside its `Result`."
-
-    offset: int
-    failed: bool
-    ours: bool  # our model wrote the answer
-    gold: int  # a hash of it
-    model: str | None
-    evidence_found: bool | None
-    group: str | None
+def _json_list(items: Sequence[dict[str, Any]]) -> Iterator[str]:
+    yield "["
+    for number, item in enumerate(items):
+        yield ",\n" if number else "\n"
+        yield json.dumps(item, ensure_ascii=False)
+    yield "]"
 
 
-def _shared(text: str | None) -> str | None:
-    "One copy of a text that many lines have."
-    return None if text is None else sys.intern(text)
-
-
-class _Run:
-    "A few values of each line of a stored run."
-
-    def __init__(self, name: str, stored: StoredRun, group_by: str | None) -> None:
-        self.name = name
-        self.stored = stored
-        self.results = list[Result]()
-        self.rows = list[_Row]()
-        self.stopped = False
-        self.has_groups = False
-        for offset, line in stored:
-            self._add(offset, line, group_by)
-
-    def _add(self, offset: int, line: Line, group_by: str | None) -> None:
-        result = Result(
-            place=len(self.results),
-            id=sys.intern(line["id"]),
-            question=sys.intern(line["question"] or ""),
-            outcome=line["outcome"],
-            verdict=_shared(line["verdict"]),
-            cause=_shared(line["cause"]),
-            has_gold=bool(line["gold"]),
-        )
-        row = _Row(
-            offset=offset,
-            failed=bool(line["error"]),
-            ours=line["logged"] is False,
-            gold=hash(repr(line["gold"])),
-            model=_shared(line["model"]["name"]) if line["model"] else None,
-            evidence_found=None if line["error"] else line["diagnosis"]["evidence_found"],
-            group=None if group_by is None else _shared(group_of(line["metadata"], group_by)),
-        )
-        self.results.append(result)
-        self.rows.append(row)
-        self.stopped |= line["error"] == STOPPED
-        if group_by is not None and follow(line["metadata"], group_by):
-            self.has_groups = True
-
-    def counts(self, paired: Sequence[Result]) -> dict[str, Any]:
-        "The run's entry in `comparison.json`."
-        outcomes = Counter(result.outcome for result in paired)
-        unchecked = sum(
-            result.outcome == "unjudged" or result.verdict == "unchecked" for result in self.results
-        )
-        return {
-            "name": self.name,
-            "records": len(self.results),
-            "answered": sum(result.answered for result in self.results),
-            "unchecked": unchecked,
-            "unfinished": self.stopped or self.stored.outdated,
-            "flagged": outcomes["flagged"],
-            "declined": outcomes["declined"],
-        }
-
-    def answer(self, result: Result) -> dict[str, Any]:
-        "One side of a changed pair, read again from the file."
-        row = self.rows[result.place]
-        line = self.stored.line_at(row.offset)
-        return {
-            "id": line["id"],
-            "answer": line["answer"],
-            "verdict": line["verdict"],
-            "correct": line["correct"],
-            "spans": line["spans"],
-            "outcome": result.outcome,
-            "cause": result.cause,
-            "summary": line["diagnosis"]["summary"],
-        }
-
-
-@dataclass(frozen=True)
-class _Changed(Sequence[dict[str, Any]]):
-    "Pairs side by side. Each is read from the open runs when it is asked for."
-
-    old: _Run
-    new: _Run
-    pairs: Sequence[Pair]
-
-    def __len__(self) -> int:
-        return len(self.pairs)
-
-    def __getitem__(self, index: Any) -> Any:
-        if isinstance(index, slice):
-            return replace(self, pairs=self.pairs[index])
-        old, new = self.pairs[index]
-        return {
-            "id": new.id,
-            "question": new.question,
-            "old": self.old.answer(old),
-            "new": self.new.answer(new),
-        }
-
-# %% ../../nbs/api/outputs/comparison.ipynb #c211ae14
-_LEFT_OUT = {
-    "only_old": "of the old run had no partner in the new one",
-    "only_new": "of the new run had no partner in the old one",
-    "unjudged": "could not be explained or checked in one of the runs",
-}
-
-
-def _run_notes(side: str, run: _Run) -> Iterator[str]:
-    if run.stored.outdated:
-        yield f"The latest run into the {side} folder did not finish, so these results are an earlier run's."
-    if run.stopped:
-        yield f"The {side} run was stopped before its end."
-    ours = sum(row.ours for row in run.rows)
-    if ours:
-        yield f"Our model, and not your pipeline, wrote {counted(ours, 'answer')} of the {side} run."
-
-
-def _pair_notes(old: _Run, new: _Run, pairs: Sequence[Pair]) -> Iterator[str]:
-    counts = Counter[str]()
-    for before, after in pairs:
-        old_row = old.rows[before.place]
-        new_row = new.rows[after.place]
-        old_words = before.question.casefold().split()
-        new_words = after.question.casefold().split()
-        models = {old_row.model, new_row.model} - {None}
-        counts["question"] += old_words != new_words
-        counts["gold"] += old_row.gold != new_row.gold
-        counts["model"] += len(models) > 1
-        counts["verdict"] += (before.verdict is None) != (after.verdict is None)
-
-    if counts["question"]:
-        yield f"In {counted(counts['question'], 'pair')} the id is the same and the question is not."
-    if counts["gold"]:
-        yield f"In {counted(counts['gold'], 'pair')} the gold answer differs, or only one run has it."
-    if counts["model"]:
-        yield "The runs were explained with different models, which can change a cause."
-    if counts["verdict"]:
-        yield "One run was explained before there were verdicts. Explain its log again for a fair comparison."
-
-
-def _notes(old: _Run, new: _Run, pairs: Sequence[Pair], left_out: Mapping[str, list[str]]) -> Iterator[str]:
-    yield from _run_notes("old", old)
-    yield from _run_notes("new", new)
-    for key, why in _LEFT_OUT.items():
-        if left_out[key]:
-            yield f"Left out: {counted(len(left_out[key]), 'answer')} {why}."
-    yield from _pair_notes(old, new, pairs)
+def _json_pieces(comparison: Comparison) -> Iterator[str]:
+    names = [part.name for part in fields(comparison) if part.name != "access"]
+    values = {name: getattr(comparison, name) for name in names}
+    values["difference"] = _difference(comparison.difference)
+    yield f'{{\n"version": {_VERSION}'
+    for name, value in values.items():
+        yield f',\n"{name}": '
+        if name in ("fixed", "broken"):
+            yield from _json_list(value)
+        else:
+            yield json.dumps(value, ensure_ascii=False, indent=1)
+    yield "\n}\n"
 
 # %% ../../nbs/api/outputs/comparison.ipynb #d9bf20ae
 class NothingToCompareError(InputError):
     "Two runs that have no question that was checked in both."
 
 
-def _groups(pairs: Sequence[Pair], new: _Run) -> dict[str, dict[str, Any]]:
+def _groups(pairs: Sequence[Pair], new: ComparedRun) -> dict[str, dict[str, Any]]:
     members = defaultdict[str, list[Pair]](list)
     for pair in pairs:
         _, after = pair
-        name = str(new.rows[after.place].group)
+        name = str(new.facts[after.place].group)
         members[name].append(pair)
 
     groups = {}
@@ -290,7 +137,7 @@ def _groups(pairs: Sequence[Pair], new: _Run) -> dict[str, dict[str, Any]]:
         if not change:
             continue
         flagged = [result for _, result in group if result.outcome == "flagged"]
-        findings = [(str(result.cause), new.rows[result.place].evidence_found) for result in flagged]
+        findings = [(str(result.cause), new.facts[result.place].evidence_found) for result in flagged]
         causes = Counter(cause for cause, _ in findings)
         groups[name] = {
             "difference": _difference(change),
@@ -315,23 +162,23 @@ def _moves(pairs: Sequence[Pair]) -> list[dict[str, Any]]:
     return [{"old": old, "new": new, "answers": count} for (old, new), count in moves.most_common()]
 
 
-def _newly_failed(old: _Run, new: _Run, paired: Sequence[Pair]) -> list[str]:
+def _newly_failed(old: ComparedRun, new: ComparedRun, paired: Sequence[Pair]) -> list[str]:
     "The ids of the records that the new run could not explain, except those that failed in the old one too."
-    failed_before = {after.place for before, after in paired if old.rows[before.place].failed}
-    failed = [result for result in new.results if new.rows[result.place].failed]
+    failed_before = {after.place for before, after in paired if old.facts[before.place].failed}
+    failed = [result for result in new.results if new.facts[result.place].failed]
     return [result.id for result in failed if result.place not in failed_before]
 
 
-def _stood_in(old: _Run, new: _Run, pairs: Sequence[Pair]) -> int:
+def _stood_in(old: ComparedRun, new: ComparedRun, pairs: Sequence[Pair]) -> int:
     "How many answers our model wrote in the new run, where the old log had its own."
     count = 0
     for before, after in pairs:
-        if new.rows[after.place].ours and not old.rows[before.place].ours:
+        if new.facts[after.place].ours and not old.facts[before.place].ours:
             count += 1
     return count
 
 # %% ../../nbs/api/outputs/comparison.ipynb #00f55854
-def _compare(old: _Run, new: _Run, group_by: str | None) -> Comparison:
+def _compare(old: ComparedRun, new: ComparedRun, group_by: str | None) -> Comparison:
     paired, only_old, only_new = pair_up(old.results, new.results)
     if not paired:
         raise NothingToCompareError(
@@ -353,12 +200,12 @@ def _compare(old: _Run, new: _Run, group_by: str | None) -> Comparison:
         "failed": _newly_failed(old, new, paired),
     }
     return Comparison(
-        old=old.counts([result for result, _ in pairs]),
-        new=new.counts([result for _, result in pairs]),
+        old=side_counts(old, [result for result, _ in pairs]),
+        new=side_counts(new, [result for _, result in pairs]),
         pairs=len(pairs),
         difference=change,
-        fixed=_Changed(old, new, [pair for pair in pairs if step(pair) == 1]),
-        broken=_Changed(old, new, [pair for pair in pairs if step(pair) == -1]),
+        fixed=ChangedPairs(old, new, [pair for pair in pairs if step(pair) == 1]),
+        broken=ChangedPairs(old, new, [pair for pair in pairs if step(pair) == -1]),
         moves=_moves(pairs),
         causes=_causes(pairs),
         group_by=group_by,
@@ -366,7 +213,7 @@ def _compare(old: _Run, new: _Run, group_by: str | None) -> Comparison:
         left_out=left_out,
         lacking=sum(bool(result.question) for result in only_old),  # an unreadable record asked nothing
         stood_in=_stood_in(old, new, pairs),
-        notes=list(_notes(old, new, pairs, left_out)),
+        notes=list(comparison_notes(old, new, pairs, left_out)),
         access=Access.of(old.stored.path, new.stored.path),
     )
 
@@ -377,19 +224,19 @@ def open_comparison(
 ) -> Iterator[Comparison]:
     "Compare as `compare` does, in little memory. `fixed` and `broken` can be read only inside the block."
     with StoredRun(old) as before, StoredRun(new) as after:
-        old_run = _Run(str(old), before, None)
-        new_run = _Run(str(new), after, group_by)
+        old_run = read_side(str(old), before)
+        new_run = read_side(str(new), after, group_by)
         yield _compare(old_run, new_run, group_by)
 
 
 def compare(
     old: str | PathLike[str],  # a folder that `explain` wrote, or its `explanations.jsonl`
-    new: str | PathLike[str],
+    new: str | PathLike[str],  # the same for the run after the change
     out: str | PathLike[str] | None = None,  # a folder to write the page and `comparison.json` to
     *,
     group_by: str | None = None,  # a field of the records; each of its values gets a difference and advice
 ) -> Comparison:
-    "Compare two runs, answer by answer."
+    """Compare two runs, answer by answer. For example, `rc.compare("before/", "after/").worse`."""
     with open_comparison(old, new, group_by) as opened:
         comparison = replace(opened, fixed=list(opened.fixed), broken=list(opened.broken))
     if out is not None:
