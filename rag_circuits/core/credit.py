@@ -13,6 +13,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
+from .alignment import TokenMap
 from .prompt import Prompt, Region
 from .text import sentences
 
@@ -108,32 +109,16 @@ def response_span(prompt: Prompt) -> range:
     return range(written[0], written[-1] + 1)
 
 
-def _visible_starts(pieces: Iterable[str]) -> list[int]:
-    "Where each token is in the joined text: at its first visible character, if it has one."
-    starts = []
-    offset = 0
-    for piece in pieces:
-        visible = piece.lstrip()
-        if visible:
-            starts.append(offset + len(piece) - len(visible))
-        elif piece:
-            starts.append(offset)
-        else:  # a token with no text goes with the character before it
-            starts.append(offset - 1)
-        offset += len(piece)
-    return starts
-
-
 def answer_sentences(prompt: Prompt) -> list[list[int]]:
-    "The positions of each sentence of the response."
-    span = response_span(prompt)
-    pieces = prompt.pieces[span.start : span.stop]
-    starts = _visible_starts(pieces)
-    lengths = [len(text) for text in sentences("".join(pieces))]
-    ends = np.cumsum(lengths)
-    numbers = np.searchsorted(ends[:-1], starts, "right").tolist()
+    "The positions of each sentence of the response. A token goes with its first visible character."
+    tokens = TokenMap.of(prompt.pieces, response_span(prompt))
+    lengths = [len(text) for text in sentences(tokens.text)]
+    boundaries = np.cumsum(lengths)[:-1]
 
     groups: dict[int, list[int]] = {}
-    for position, sentence in zip(span, numbers, strict=True):
+    for position, end in zip(tokens.positions.tolist(), tokens.ends.tolist(), strict=True):
+        piece = prompt.pieces[position]
+        start = end - (len(piece.lstrip() or piece) or 1)  # with no text, it is in the character before
+        sentence = int(np.searchsorted(boundaries, start, "right"))
         groups.setdefault(sentence, []).append(position)
     return list(groups.values())

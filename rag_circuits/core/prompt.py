@@ -99,14 +99,15 @@ class Prompt(Tokens):
     final: tuple[int, ...] = ()  # positions of the final answer, a part of the response
     control: Control | None = None  # the attention control to apply when the model runs it
 
-    def _response_start(self) -> int:
+    @property
+    def response_start(self) -> int:
         "The position of the response's first token, or the prompt's length if it has no response."
         return min(self.positions(Region.ANSWER), default=len(self))
 
     @property
     def quoted(self) -> bool:
         "Whether the built-in prompt opens a quotation mark just before the response."
-        before = self._response_start() - 1
+        before = self.response_start - 1
         if before < 0 or self.regions[before] != Region.TEMPLATE:
             return False
         return self.pieces[before].endswith('"')
@@ -115,7 +116,7 @@ class Prompt(Tokens):
     def tail(self) -> int:
         "The position of the question's first token, or with no question the last one before the response."
         question = self.positions(Region.QUESTION)
-        before_response = self._response_start() - 1
+        before_response = self.response_start - 1
         return min([*question, before_response])
 
     def extend(self, ids: Sequence[int], pieces: Sequence[str], region: Region) -> Self:

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from ..core.alignment import answer_map
 from ..core.credit import AnswerSources, Credit, answer_sentences, response_span, shares_by_row
 from ..core.example import Example
 from ..core.findings import VERDICTS, Check, Judged, Risk
@@ -87,16 +88,10 @@ def trace_answer(
 # %% ../../nbs/api/explainer/traces.ipynb #59f4f2e5
 def _overlaps(check: Check, prompt: Prompt, answer: str) -> NDArray[np.float64]:
     "For each sentence of the response, how many characters it shares with each of the check's."
-    span = response_span(prompt)
-    pieces = [prompt.pieces[position] for position in span]
-    leading_space = len(answer) - len(answer.lstrip())
-    answer_start = max("".join(pieces).rfind(answer.strip()), 0) - leading_space
-    edges = np.cumsum([0, *map(len, pieces)]) - answer_start
-
+    response = answer_map(prompt, answer)
     rows = []
     for tokens in answer_sentences(prompt):
-        start = edges[tokens[0] - span.start]
-        end = edges[tokens[-1] - span.start + 1]
+        start, end = response.span_of(tokens)
         rows.append([min(judged.end, end) - max(judged.start, start) for judged in check.sentences])
     return np.array(rows, float).clip(min=0)
 

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 
+from ..core.alignment import TokenMap
 from ..core.errors import InputError
 from ..core.example import Passage
 from .prompts import MARKER, conversation_ids
@@ -303,14 +304,13 @@ _MARKED = re.compile(r"(?is)(.*)\bshort answer\W{0,2}:[\s*]*(.*)")
 
 def _log_prob(reply: Reply, text: str) -> float:
     "The mean log-probability of the tokens that last spell `text`. NaN if none do after the thinking."
-    pieces = [piece for piece, _ in reply.tokens]
-    spelled = "".join(pieces)
-    start = spelled.rfind(text)
-    if not text or start <= spelled.rfind("</think>"):
+    tokens = TokenMap.of([piece for piece, _ in reply.tokens])
+    start = tokens.text.rfind(text)
+    if not text or start <= tokens.text.rfind("</think>"):
         return float("nan")
 
-    ends = np.cumsum([len(piece) for piece in pieces])
-    first, last = np.searchsorted(ends, [start + 1, start + len(text)])
+    first = tokens.token_at(start)
+    last = tokens.token_at(start + len(text) - 1)
     log_probs = [log_prob for _, log_prob in reply.tokens[first : last + 1]]
     return float(np.mean(log_probs))
 

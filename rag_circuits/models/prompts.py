@@ -12,8 +12,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
-
+from ..core.alignment import TokenMap
 from ..core.errors import InputError, ModelError, require_choice
 from ..core.example import Example, Passage
 from ..core.own_prompts import Part, own_conversation
@@ -188,7 +187,6 @@ def build_prompt(tokenizer: Any, example: Example, style: Style | None = None) -
         reply = _space_after(tokenizer, prompt.text) + reply
     answered = with_answer(tokenizer, prompt, reply)
 
-    pieces = answered.pieces[len(prompt) :]
-    ends = np.cumsum([len(piece) for piece in pieces])
-    final = len(prompt) + np.flatnonzero(ends > final_answer_start(reply, style))
+    tokens = TokenMap.of(answered.pieces, range(len(prompt), len(answered)))
+    final = tokens.positions[tokens.ends > final_answer_start(reply, style)]
     return replace(answered, final=tuple(final.tolist()))

@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike, NDArray
 
+from ..core.alignment import TokenMap
 from ..core.errors import InputError
 from ..core.graph import Graph
 from ..core.prompt import Prompt, Region
@@ -53,14 +54,11 @@ def routing_regions(prompt: Prompt) -> NDArray[np.int_]:
     regions[prompt.positions(Region.PASSAGE)] = _P
 
     passage_words = content_words(prompt.text_of(Region.PASSAGE))
-    first = min(written, default=len(prompt))
-    pieces = prompt.pieces[first:]
-    lengths = [len(piece) for piece in pieces]
-    token_of_character = np.repeat(np.arange(first, len(prompt)), lengths)
-    for word in re.finditer(r"\w+", "".join(pieces)):
+    response = TokenMap.of(prompt.pieces, range(prompt.response_start, len(prompt)))
+    for word in re.finditer(r"\w+", response.text):
         if word[0].casefold() in passage_words:
-            first_token = token_of_character[word.start()]
-            last_token = token_of_character[word.end() - 1]
+            first_token = response.token_at(word.start())
+            last_token = response.token_at(word.end() - 1)
             for position in range(first_token, last_token + 1):
                 if prompt.regions[position] == Region.ANSWER:
                     regions[position] = _EXT

@@ -9,7 +9,7 @@ __all__ = ['CreditedWord', 'words_at', 'passage_words', 'passage_sentences', 'to
 # %% ../../nbs/api/viewer/words.ipynb #bea3243c
 import re
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from ..core.alignment import TokenMap, passage_maps
 from ..core.credit import AnswerSources, Credit, answer_sentences, response_span, shares_by_row
 from ..core.example import Passage
 from ..core.prompt import Prompt, Region
@@ -48,21 +49,15 @@ def _parts_words(before: str, after: str) -> bool:
     return _stands_alone(before) or _stands_alone(after)
 
 
-def _starts(pieces: list[str]) -> NDArray[np.int64]:
-    "Where each token starts. One that holds only the later bytes of a character goes with the one before."
-    lengths = np.array([len(piece) for piece in pieces], np.int64)
-    starts = lengths.cumsum() - lengths
-    starts[lengths == 0] = 0
-    return np.maximum.accumulate(starts)
-
-
-def _words(text: str, tokens: Iterable[tuple[int, float, int]]) -> list[CreditedWord]:
-    "Cut `text` into words. Each token is where it starts in `text`, its share, and its position."
+def _words(tokens: TokenMap, shares: NDArray[np.floating]) -> list[CreditedWord]:
+    "Cut a text into words, given its tokens and each one's share."
+    text = tokens.text
+    starts = np.where(tokens.ends > tokens.starts, tokens.starts, -1)  # a token with no text starts no word
     words = []
     start = 0
     total = 0.0
     positions: list[int] = []
-    for at, share, position in tokens:
+    for at, share, position in zip(starts.tolist(), shares.tolist(), tokens.positions.tolist(), strict=True):
         follows_a_word = start < at < len(text) and text[start:at].strip()
         if follows_a_word and _parts_words(text[at - 1], text[at]):
             words.append(CreditedWord(text[start:at], total, tuple(positions)))
@@ -79,22 +74,10 @@ def _words(text: str, tokens: Iterable[tuple[int, float, int]]) -> list[Credited
 # %% ../../nbs/api/viewer/words.ipynb #066be6f2
 def words_at(prompt: Prompt) -> dict[int, str]:
     "For each position, the word that its token is part of."
-    starts = _starts(list(prompt.pieces)).tolist()
-    no_shares = [0] * len(prompt)
-    tokens = zip(starts, no_shares, range(len(prompt)), strict=True)
-    words = _words(prompt.text, tokens)
+    words = _words(TokenMap.of(prompt.pieces), np.zeros(len(prompt)))
     return {position: word.text.strip() for word in words for position in word.tokens}
 
 # %% ../../nbs/api/viewer/words.ipynb #def0d547
-@lru_cache(1)  # it is asked for each passage in turn
-def _passage_positions(credit: Credit) -> list[list[int]]:
-    prompt = credit.prompt
-    positions: list[list[int]] = [[] for _ in range(prompt.n_passages)]
-    for position in prompt.positions(Region.PASSAGE):
-        positions[prompt.passage[position]].append(position)
-    return positions
-
-
 def _as_read(passage: Passage, read: str) -> Passage:
     "The passage with the text that the model read, where that differs from its own."
     if not read or passage.text in read:
@@ -110,24 +93,11 @@ def passage_words(
     credit: Credit, number: int, passage: Passage
 ) -> tuple[list[CreditedWord], list[CreditedWord]]:
     "The words of a passage's title and of its text. Their shares add up to the passage's."
-    positions = _passage_positions(credit)[number]
-    pieces = [credit.prompt.pieces[position] for position in positions]
-    shares = credit.tokens[positions] / credit.shares.scale
-    starts = _starts(pieces)
-    places = np.array(positions, int)
-
-    def cut(text: str, text_at: int, chosen: NDArray[np.bool_]) -> list[CreditedWord]:
-        offsets = starts[chosen] - text_at
-        tokens = zip(offsets.tolist(), shares[chosen].tolist(), places[chosen].tolist(), strict=True)
-        return _words(text, tokens)
-
-    read = "".join(pieces)
-    passage = _as_read(passage, read)
-    title_at = read.find(passage.title)
-    text_at = read.rfind(passage.text)
-    ends = np.cumsum([len(piece) for piece in pieces])
-    in_title = (ends <= text_at) & bool(passage.title)
-    return cut(passage.title, title_at, in_title), cut(passage.text, text_at, ~in_title)
+    prompt = credit.prompt
+    read = TokenMap.of(prompt.pieces, prompt.positions(Region.PASSAGE, number)).text
+    title, text = passage_maps(prompt, number, _as_read(passage, read))
+    shares = credit.tokens / credit.shares.scale
+    return _words(title, shares[title.positions]), _words(text, shares[text.positions])
 
 # %% ../../nbs/api/viewer/words.ipynb #aba6878a
 def _by_sentence(words: list[CreditedWord]) -> list[list[CreditedWord]]:
@@ -227,21 +197,11 @@ def choices(
 # %% ../../nbs/api/viewer/words.ipynb #c9f4bcab
 def response_tokens(prompt: Prompt, response: str) -> list[tuple[int, str]]:
     "Each token's position and its part of `response`. Empty if the tokens do not spell it."
-    span = response_span(prompt)
-    spelled = "".join(prompt.pieces[position] for position in span)
-    offset = spelled.find(response)
-    if offset < 0:
+    tokens = TokenMap.of(prompt.pieces, response_span(prompt))
+    if response not in tokens.text:
         return []
-
-    tokens = []
-    end = -offset  # places are counted from the start of `response`
-    for position in span:
-        start = end
-        end += len(prompt.pieces[position])
-        text = response[max(start, 0) : max(end, 0)]
-        if text:
-            tokens.append((position, text))
-    return tokens
+    pieces = zip(tokens.positions.tolist(), tokens.onto(response).pieces(), strict=True)
+    return [(position, text) for position, text in pieces if text]
 
 
 def sentence_texts(prompt: Prompt, response: str) -> list[str]:
