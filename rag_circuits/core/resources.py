@@ -44,15 +44,20 @@ def cache_dir() -> Path:
 
 # %% ../../nbs/api/core/resources.ipynb #4011d746
 @contextmanager
-def atomic_write(path: str | os.PathLike[str]) -> Iterator[Path]:
+def atomic_write(
+    path: str | os.PathLike[str],
+    access: Access | None = None,  # who may read it, if it quotes files that are not open to all
+) -> Iterator[Path]:
     "Yield a temporary path to write to. It becomes `path` if the block ends well, and is removed if not."
     target = Path(path)
     target.parent.mkdir(parents=True, exist_ok=True)
     draft = target.with_name(f".{uuid4().hex}.tmp")
     try:
+        if access is not None:  # before it holds anything
+            draft.touch()
+            access.narrow(draft, target.parent)
         yield draft
-        access = Access.of().within([target])
-        access.narrow(draft, target.parent)
+        (access or Access.of()).within([target]).narrow(draft, target.parent)
         draft.replace(target)
     finally:
         draft.unlink(missing_ok=True)
@@ -63,10 +68,12 @@ _Made = TypeVar("_Made")
 Arrays = Mapping[str, NDArray[Any]]
 
 
-def write_arrays(path: str | Path, what: str, header: Mapping[str, Any], arrays: Arrays) -> None:
+def write_arrays(
+    path: str | Path, what: str, header: Mapping[str, Any], arrays: Arrays, *, access: Access | None = None
+) -> None:
     'Save a header and arrays atomically. `what` names the kind of file, such as "router".'
     entry = {f"rag_circuits.{what}": json.dumps({"version": _VERSION, **header})}
-    with atomic_write(path) as draft:
+    with atomic_write(path, access) as draft:
         contiguous = {name: np.ascontiguousarray(array) for name, array in arrays.items()}
         draft.write_bytes(safetensors.numpy.save(contiguous, entry))
 
