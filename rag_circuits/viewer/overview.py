@@ -22,7 +22,7 @@ from ..core.own_prompts import sent_passages
 from ..core.text import counted
 from ..logs.columns import follow
 from ..stats.changes import Change, Result, group_change
-from .card import render
+from .templates import render
 
 if TYPE_CHECKING:
     from rag_circuits.explainer.explanation import Explanation

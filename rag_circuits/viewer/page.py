@@ -22,17 +22,9 @@ from ..core.errors import STOPPED, Failure
 from ..core.findings import CAUSES
 from ..core.resources import atomic_write
 from ..runs.executors import chunked
-from rag_circuits.viewer.card import (
-    PAGE_STYLE,
-    STYLE,
-    card_html,
-    key_html,
-    render,
-    script,
-    script_json,
-    template,
-)
+from .card import card_html, key_html
 from .overview import Groups, actions_for, blamed_document, overview_html, stale_document
+from .templates import render, script, script_json, style, template
 
 if TYPE_CHECKING:
     from rag_circuits.explainer.explanation import Explanation
@@ -209,7 +201,7 @@ def _top(summary: _Summary, title: str, code: bytes) -> bytes:
         overview=overview_html(summary.groups),
         whole=summary.groups.whole,
         fields=sorted(summary.fields),
-        style=STYLE + PAGE_STYLE,
+        style=style("card", "circuit", "page"),
     )
     return _bytes(html)
 
@@ -224,7 +216,7 @@ def write_report(
     "Write a self-contained HTML report, atomically."
     folder = Path(path).parent
     folder.mkdir(parents=True, exist_ok=True)
-    code = _bytes(script("card", "list"))
+    code = _bytes(script("d3.min", "card", "list"))
 
     with TemporaryFile(dir=folder) as cards, TemporaryFile(dir=folder) as rows:
         summary = _Summary(rows, group_by)
