@@ -9,8 +9,6 @@ __all__ = ['dry_run']
 import math
 from argparse import Namespace
 from collections import Counter
-from itertools import takewhile
-from operator import eq
 from pathlib import Path
 from typing import Any
 
@@ -70,15 +68,10 @@ def _prompt(record: Example, settings: Settings, tokenizer: Any, window: int) ->
     return prompt
 
 
-def _shared_start(previous: tuple[int, ...], ids: tuple[int, ...]) -> int:
-    "How many tokens two prompts share at their start."
-    matches = map(eq, previous, ids)
-    return len(list(takewhile(bool, matches)))
-
-
 def _count(log: Path, records: Spool, settings: Settings, tokenizer: Any, window: int) -> Counter[str]:
     "Count the usable records, those with no answer, their tokens, and each model's passes."
     from rag_circuits.models.recording import opening_end
+    from rag_circuits.models.sharing import common_start
 
     counts = Counter[str]()
     previous: tuple[int, ...] = ()
@@ -105,7 +98,7 @@ def _count(log: Path, records: Spool, settings: Settings, tokenizer: Any, window
             continue
 
         if written:
-            shared = _shared_start(previous, prompt.ids)
+            shared = common_start(previous, prompt.ids)
         else:
             opening = prompt.ids[: opening_end(prompt)]
             shared = len(opening) if opening == held_opening else 0

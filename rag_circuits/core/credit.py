@@ -7,8 +7,7 @@ __all__ = ['Credit', 'Shares', 'shares_by_row', 'shares_of', 'AnswerSources', 'r
 
 # %% ../../nbs/api/core/credit.ipynb #e65a4be5
 from collections.abc import Iterable
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,6 +26,10 @@ class Credit:
     embedding: NDArray[np.float64]  # for each token, the credit of its embedding
     bias: NDArray[np.float64]  # of the bias terms at its position
     error: NDArray[np.float64]  # and of the transcoders' errors there; zero on the neuron basis
+    shares: "Shares" = field(init=False, repr=False)  # of the passages and of the other regions
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "shares", shares_of(self.prompt, self.tokens))
 
     @property
     def tokens(self) -> NDArray[np.float64]:
@@ -46,11 +49,6 @@ class Credit:
         error, embedding, bias = (float(np.abs(part[1:]).sum()) for part in parts)
         total = sum([error, embedding, bias])
         return error / (total or 1.0)
-
-    @cached_property
-    def shares(self) -> "Shares":
-        "The shares of the passages and of the other regions."
-        return shares_of(self.prompt, self.tokens)
 
 # %% ../../nbs/api/core/credit.ipynb #3b6884ab
 @dataclass(frozen=True)

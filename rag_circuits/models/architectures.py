@@ -217,9 +217,12 @@ def _stretch_after(config: Any) -> int | None:
     return rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else None
 
 # %% ../../nbs/api/models/architectures.ipynb #f44b798c
+_ROWS_AT_ONCE = 8192  # converted to float32 together, so that no whole copy is made
+
+
 def _mean_row(matrix: Tensor) -> Tensor:
     "The mean of a matrix's rows in float32, converting only some of them at a time."
-    total = sum(rows.float().sum(0) for rows in torch.split(matrix, 8192))
+    total = sum(rows.float().sum(0) for rows in torch.split(matrix, _ROWS_AT_ONCE))
     return total / torch.tensor(len(matrix))
 
 

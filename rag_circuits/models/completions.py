@@ -12,7 +12,9 @@ from typing import Any
 import regex
 from pydantic import BaseModel
 
-from .chat import Reply, Request, without_thinking
+from ..core.alignment import TokenMap
+from ..language.markup import without_thoughts
+from .chat import Reply, Request
 
 # %% ../../nbs/api/models/completions.ipynb #5bfe9c09
 class _Candidate(BaseModel):
@@ -73,15 +75,11 @@ class Completion(BaseModel):
 
 # %% ../../nbs/api/models/completions.ipynb #3cc65b2f
 def _after_thinking(tokens: list[_Token]) -> list[_Token]:
-    "The tokens that follow the last `</think>`."
-    spelled = "".join(token.token for token in tokens)
-    thought, tag, _ = spelled.rpartition("</think>")
-    seen = 0
-    for position, token in enumerate(tokens):
-        if seen >= len(thought + tag):
-            return tokens[position:]
-        seen += len(token.token)
-    return []
+    "The tokens that follow the thinking with which a reply opens."
+    spelled = TokenMap.of([token.token for token in tokens])
+    first_word = len(spelled.text) - len(without_thoughts(spelled.text).lstrip())
+    thought = spelled.text[:first_word].rstrip()
+    return [tokens[position] for position in spelled.positions[spelled.starts >= len(thought)]]
 
 
 def _text(message: _Message) -> str:
@@ -114,7 +112,7 @@ def read_reply(completion: Completion, request: Request) -> Reply:
     "What the model said in reply to a request. An empty reply has a `problem`."
     choice = completion.choices[0] if completion.choices else _Choice()
     message = choice.message or _Message()
-    text = without_thinking(_text(message))
+    text = without_thoughts(_text(message)).strip()
     cut_off = choice.finish_reason == "length"
     if not text:
         problem = message.refusal or _WHY_EMPTY.get(choice.finish_reason or "", "the reply was empty")

@@ -10,17 +10,16 @@ import os
 import re
 import threading
 import warnings
-from collections.abc import Callable, Collection, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, as_completed
+from collections.abc import Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
+from functools import partial
 from typing import Any
 from urllib.parse import parse_qsl, quote, urlsplit
 
-from pydantic import ValidationError
-
 from ..core.errors import InputError, ModelError
 from .chat import Reply, Request
-from .completions import Completion, fills_a_window, read_reply, too_few_tokens
+from .rejections import Rejection
+from .sending import Negotiator, Send, in_threads, usable_reply, within
 
 # %% ../../nbs/api/models/endpoint.ipynb #88769f67
 _DEFAULT_PORTS = {"http": 80, "https": 443}
@@ -83,248 +82,54 @@ def _open_client(endpoint: "Endpoint", key: str) -> Any:
     )
 
 # %% ../../nbs/api/models/endpoint.ipynb #426bf9d1
-_OPTIONS = {  # how an error names each option that a request can do without
-    "top_logprobs": r"top.?log.?prob",
-    "logprobs": r"log.?prob",
-    "seed": r"\bseed\b",
-    "temperature": r"temperature",
-    "max_tokens": r"max.?(output.?)?tokens",
-    "max_completion_tokens": r"max.?completion.?tokens",
-}
-_TOO_LONG = r"(?i)context.(length|window|size)|too (long|large|many tokens)"
-_BAD_KEY = (
-    r"(?i)api.?key|authori[sz]|authenticat|credential|(access|auth|bearer).token"
-    r"|(invalid|incorrect|bad|wrong|missing|expired).key\b|\bkey (is )?(invalid|not valid|expired)"
-)
-_BAD_MODEL = r"(?i)(unknown|invalid|no such).model|model.{0,80}(not.found|does not exist)"
-
-
-def _error_text(body: object) -> Iterator[str]:
-    "The strings in an error's JSON, except for copies of the request, which name every option."
-    if isinstance(body, dict):
-        body = [value for name, value in body.items() if name not in ("input", "body", "request")]
-    if isinstance(body, list):
-        for part in body:
-            yield from _error_text(part)
-    elif isinstance(body, str):
-        yield " ".join(body.split())
-
-# %% ../../nbs/api/models/endpoint.ipynb #eed3e8f8
-@dataclass(frozen=True)
-class _Rejection:
-    "A server's error: its HTTP status and its message."
-
-    status: int  # 0 if there was no reply, and 200 for a malformed one
-    text: str = field(repr=False)  # it may quote the key
-
-    def option(self, sent: Collection[str]) -> str | None:
-        "The option that the message names first, among those that were sent."
-        if self.status == 429 or self.status < 400 or re.search(_TOO_LONG, self.text):
-            return None
-
-        mentions = []
-        for name, pattern in _OPTIONS.items():
-            match = re.search(pattern, self.text, re.I) if name in sent else None
-            if match:
-                mentions.append((match.start(), name))
-        if not mentions:
-            return None
-        _, first = min(mentions)
-        return first
-
-    @property
-    def blames_key(self) -> bool:
-        if self.status == 401:
-            return True
-        return self.status in (400, 403, 422) and bool(re.search(_BAD_KEY, self.text))
-
-    @property
-    def blames_request(self) -> bool:
-        "Whether other requests could still succeed."
-        if self.status not in (400, 413, 422):
-            return False
-        if re.search(_TOO_LONG, self.text):
-            return True
-        return not self.blames_key and not re.search(_BAD_MODEL, self.text)
-
-# %% ../../nbs/api/models/endpoint.ipynb #45281ae0
-def _options(request: Request, max_tokens: int, rejected: Collection[str]) -> dict[str, Any]:
-    "The optional parts of a request, without those that the server rejects."
-    limit = "max_completion_tokens" if "max_tokens" in rejected else "max_tokens"
-    options = {"temperature": request.temperature, "seed": request.seed, limit: max_tokens, "logprobs": True}
-    if request.choices and "logprobs" not in rejected:
-        options["top_logprobs"] = 5
-    return {name: value for name, value in options.items() if name not in rejected}
-
-
-def _parse(body: bytes) -> Completion | _Rejection:
-    "The completion in a reply of status 200, or what is wrong with it."
-    try:
-        completion = Completion.model_validate_json(body)
-    except ValidationError as error:
-        place = ".".join(map(str, error.errors()[0]["loc"]))
-        fault = f"its {place} is malformed" if place else "it is no JSON object, so check the address"
-        return _Rejection(200, f"the reply is not a chat completion: {fault}")
-    if completion.error:
-        code = completion.error.get("code") if isinstance(completion.error, dict) else None
-        status = code if isinstance(code, int) else 400
-        return _Rejection(status, "; ".join(_error_text(completion.error)))
-    if completion.choices is None:
-        return _Rejection(200, "the reply is not a chat completion: it has no choices, so check the address")
-    return completion
-
-
-def _send(client: Any, model: str, request: Request, options: dict[str, Any]) -> Completion | _Rejection:
-    "Make one request. The client does the retries."
-    import openai
-
-    messages = [{"role": role, "content": text} for role, text in request.messages]
-    try:
-        response = client.chat.completions.with_raw_response.create(model=model, messages=messages, **options)
-    except openai.APIStatusError as error:
-        if error.response.is_redirect:
-            location = error.response.headers.get("location")
-            return _Rejection(error.status_code, f"it redirects to {location}")
-        return _Rejection(error.status_code, "; ".join(_error_text(error.body)))
-    except (openai.APIError, ValueError) as error:
-        message = f"{error} {error.__cause__ or ''}"
-        return _Rejection(0, " ".join(message.split()))
-    return _parse(response.content)
-
-# %% ../../nbs/api/models/endpoint.ipynb #d571bb98
-def _within(seconds: float | None, work: Callable[[], Reply | _Rejection]) -> Reply | _Rejection:
-    "The result of `work`, or a rejection if it takes longer than this."
-    future: Future[Reply | _Rejection] = Future()
-
-    def run() -> None:
-        try:
-            future.set_result(work())
-        except Exception as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    try:
-        return future.result(seconds)
-    except TimeoutError:
-        return _Rejection(0, f"it timed out, with no usable reply in {seconds:g} seconds")
-
-# %% ../../nbs/api/models/endpoint.ipynb #4eee0ac3
-_TRIES_IF_EMPTY = 3
 _LONGEST_WORDLIKE_KEY = 11  # characters; a key no longer than this may be an ordinary word
 _LONGEST_QUOTE = 400  # characters of a server's text, in a message of ours
-_PADDING = " ." * 16  # enough to lengthen a prompt under any tokenizer
 
 
 @dataclass(frozen=True, repr=False)
-class _Connection:
-    "An open client for an endpoint. No text that it returns or raises holds the key."
+class _Secret:
+    "An API key, which a traceback that lists each function's arguments does not show."
 
-    endpoint: "Endpoint"
-    client: Any
-    key: str
-    accepts: dict[str, bool]  # for each option, what requests that succeeded have shown
-    failures: list[str]  # why the endpoint has given up
+    text: str
 
-    def ask(self, request: Request) -> Reply:
-        "The reply to one request. Raises `ModelError` if no other request could succeed either."
-        reply = _within(self.endpoint.time_limit, lambda: self._reply(request))
-        if isinstance(reply, _Rejection):
-            return self._rejected(reply)
-        if len(self.key) > _LONGEST_WORDLIKE_KEY and self.key in reply.text:
-            return Reply(problem=self._without_key(f"the reply quotes the API key: {reply.text}"))
-        return replace(reply, problem=reply.problem and self._without_key(reply.problem))
+    def is_quoted_in(self, reply: str) -> bool:
+        return len(self.text) > _LONGEST_WORDLIKE_KEY and self.text in reply
 
-    def _reply(self, request: Request) -> Reply | _Rejection:
-        for _ in range(_TRIES_IF_EMPTY):
-            completion = self._negotiate(request)
-            if isinstance(completion, _Rejection):
-                return completion
-            if self._was_cut(request, completion.tokens_read):
-                return Reply(
-                    problem=f"the server cut the prompt to {completion.tokens_read:,} tokens; "
-                    "raise its context length (for Ollama, OLLAMA_CONTEXT_LENGTH)"
-                )
-            reply = read_reply(completion, request)
-            if not reply.problem or reply.cut_off:
-                break
-        return reply
+    def removed_from(self, message: str) -> str:
+        if self.text:
+            message = message.replace(self.text, "[key]")
+        return " ".join(message.split())[:_LONGEST_QUOTE]
 
-    def _was_cut(self, request: Request, tokens_read: int) -> bool:
-        if too_few_tokens(tokens_read, request):
-            return True
-        if not fills_a_window(tokens_read):
-            return False
 
-        # If a longer prompt gets the same count, the server is cutting both.
-        *earlier, (role, text) = request.messages
-        padded = (*earlier, (role, text + _PADDING))
-        longer = self._negotiate(replace(request, messages=padded))
-        return isinstance(longer, Completion) and longer.tokens_read == tokens_read
+def _cause(rejection: Rejection, key: _Secret) -> str:
+    status = f"HTTP {rejection.status}: " if rejection.status else ""
+    return key.removed_from(status + (rejection.text or "no message"))
 
-    def _negotiate(self, request: Request) -> Completion | _Rejection:
-        "Send a request, leaving out one more option each time that the server rejects one."
-        rejected = {name for name, accepted in self.accepts.copy().items() if not accepted}
-        while True:
-            options = _options(request, self.endpoint.max_tokens, rejected)
-            outcome = _send(self.client, self.endpoint.model, request, options)
-            if isinstance(outcome, Completion):
-                self.accepts.update(dict.fromkeys(options, True) | dict.fromkeys(rejected, False))
-                return outcome
 
-            unexplained = outcome.status in (400, 403, 422) and not re.search(_TOO_LONG, outcome.text)
-            guess = unexplained and "logprobs" in options and "logprobs" not in self.accepts
-            option = outcome.option(options)
-            if not option and not guess:
-                return outcome
-            rejected.add(option or "logprobs")
+def _why_stopped(endpoint: "Endpoint", rejection: Rejection, key: _Secret) -> str:
+    "The message for a rejection that no other request would escape."
+    url = endpoint.base_url.strip()
+    cause = _cause(rejection, key)
+    if rejection.blames_key:
+        what = "refused the API key" if key.text else "needs an API key"
+        return f"{url} {what} ({cause}); {endpoint.key_advice}"
+    return f"the request to {url} failed ({cause}); finished replies are kept"
 
-    def _rejected(self, rejection: _Rejection) -> Reply:
-        status = f"HTTP {rejection.status}: " if rejection.status else ""
-        cause = self._without_key(status + (rejection.text or "no message"))
-        if rejection.blames_request:
-            return Reply(problem=cause)
 
-        url = self.endpoint.base_url.strip()
-        if rejection.blames_key:
-            what = "refused the API key" if self.key else "needs an API key"
-            message = f"{url} {what} ({cause}); {self.endpoint.key_advice}"
-        else:
-            message = f"the request to {url} failed ({cause}); finished replies are kept"
-        if self.endpoint.gives_up and rejection.status != 200:  # a malformed reply may be the only one
-            self.failures.append(message)
-        raise ModelError(message)
+def _ask(endpoint: "Endpoint", send: Send, key: _Secret, request: Request) -> Reply:
+    "The reply to one request. Raises `ModelError` if no other request could succeed either."
+    outcome = within(endpoint.time_limit, partial(usable_reply, send, request))
+    if isinstance(outcome, Reply):
+        if key.is_quoted_in(outcome.text):
+            return Reply(problem=key.removed_from(f"the reply quotes the API key: {outcome.text}"))
+        return replace(outcome, problem=outcome.problem and key.removed_from(outcome.problem))
+    if outcome.blames_request:
+        return Reply(problem=_cause(outcome, key))
 
-    def _without_key(self, text: str) -> str:
-        if self.key:
-            text = text.replace(self.key, "[key]")
-        return " ".join(text.split())[:_LONGEST_QUOTE]
-
-# %% ../../nbs/api/models/endpoint.ipynb #804bfc3c
-def _in_threads(
-    ask: Callable[[Request], Reply], requests: Sequence[Request], threads: int
-) -> Iterator[tuple[int, Reply]]:
-    stopped = threading.Event()
-    failures: list[ModelError] = []
-
-    def attempt(request: Request) -> Reply | None:
-        try:
-            return None if stopped.is_set() else ask(request)
-        except ModelError as error:
-            failures.append(error)
-            stopped.set()
-            return None
-
-    with ThreadPoolExecutor(threads) as pool:
-        futures = {pool.submit(attempt, request): number for number, request in enumerate(requests)}
-        try:
-            for future in as_completed(futures):
-                reply = future.result()
-                if reply:
-                    yield futures[future], reply
-        finally:
-            stopped.set()
-    if failures:
-        raise failures[0]
+    message = _why_stopped(endpoint, outcome, key)
+    if endpoint.gives_up and outcome.status != 200:  # a malformed reply may be the only one
+        endpoint._failures.append(message)
+    raise ModelError(message)
 
 # %% ../../nbs/api/models/endpoint.ipynb #d63473fa
 def _check_settings(endpoint: "Endpoint") -> None:
@@ -414,8 +219,9 @@ class Endpoint:
         key = _key(self)
         known = self._accepts.copy()
         with _open_client(self, key) as client:
-            connection = _Connection(self, client, key, self._accepts, self._failures)
-            yield from _in_threads(connection.ask, requests, self.concurrency)
+            send = Negotiator(client, self.model, self.max_tokens, self._accepts)
+            ask = partial(_ask, self, send, _Secret(key))
+            yield from in_threads(ask, requests, self.concurrency)
 
         rejected = [name for name, accepted in self._accepts.items() if not accepted]
         newly_rejected = {name for name in rejected if known.get(name, True)}

@@ -66,8 +66,8 @@ def project_positions_once(network: Any) -> None:
 ENTAILED, NEUTRAL, CONTRADICTED = range(3)
 Pair = tuple[str, str]  # a premise and a hypothesis
 Entails = Callable[[Sequence[Pair]], NDArray[np.float32]]  # gives each pair's three probabilities
-_MOST_TOKENS = 512
-_PAIRS_AT_ONCE = 8
+_MOST_TOKENS = 512  # the model's window
+_PAIRS_AT_ONCE = 8  # few, since each is padded to the longest
 
 
 @cache
@@ -99,9 +99,5 @@ def entail_cached(pairs: Sequence[Pair], device: str = "cpu") -> NDArray[np.floa
     "The same, from the cache where it can."
     store = Store("entailments")
     key = make_key(model=ENTAILMENT_MODEL, dtype=str(fastest_dtype(torch.device(device))), pairs=pairs)
-    saved = store.get_arrays(key)
-    if saved:
-        return saved[1]["probabilities"]
-    probabilities = entail(pairs, device)
-    store.put_arrays(key, {}, {"probabilities": probabilities})
-    return probabilities
+    arrays = store.get_or_compute_arrays(key, lambda: {"probabilities": entail(pairs, device)})
+    return arrays["probabilities"]

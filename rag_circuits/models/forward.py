@@ -24,16 +24,20 @@ from .control import Rules, layer_rules, log_factors
 from .network import Attention, Block, Network, Norm
 
 # %% ../../nbs/api/models/forward.ipynb #263e88d6
+_CPU_STRIP = 64  # rows, whose scores fit in a processor's cache
+_GPU_SCORES = 2**26  # in one strip; a GPU is fastest with few large products
+
+
 def by_key_head(x: Tensor, key_heads: int) -> Tensor:
     "From `(rows, heads, width)` to `(key heads, heads in a group x rows, width)`."
     return x.transpose(0, 1).reshape(key_heads, -1, x.shape[-1])
 
 
 def strip_rows(heads: int, length: int, on_cpu: bool) -> int:
-    "The rows in a strip: few enough for a CPU's cache, or on a GPU as many as hold 64 million scores."
+    "How many rows a strip has, in a sequence of this length."
     if on_cpu:
-        return 64
-    return max(64, 2**26 // (heads * length))
+        return _CPU_STRIP
+    return max(_CPU_STRIP, _GPU_SCORES // (heads * length))
 
 
 def pattern_strips(
@@ -160,6 +164,7 @@ class LayerState:
 
 
 def rotated(x: Tensor, cos: Tensor, signed_sin: Tensor) -> Tensor:
+    "Queries or keys, turned by their positions' angles. `rotations_at` gives the two tables."
     width = cos.shape[-1]
     if width < x.shape[-1]:  # only the first part of each head is rotated
         front = rotated(x[..., :width], cos, signed_sin)

@@ -88,7 +88,7 @@ class Model(LanguageModel):
     network: Network
 
 # %% ../../nbs/api/models/loading.ipynb #fdc6d2e0
-_COMPARED_POSITIONS = 16
+_COMPARED_POSITIONS = 16  # the last ones; logits for all would take much memory
 _FLOAT32_TOLERANCE = 1e-3  # the relative error that is allowed in the logits
 _COARSE_TOLERANCE = 0.25  # for other number types, which round far more
 
@@ -110,12 +110,15 @@ def check_forward(model: Model, ids: Sequence[int], last_stream: Tensor) -> None
         )
 
 # %% ../../nbs/api/models/loading.ipynb #a59e45e5
+_ROWS_AT_ONCE = 256  # rounded together, so that no whole copy of a weight is made
+
+
 def _row_sums(parameter: Tensor) -> bytes:
     "The exact sum of each row's bits, after rounding to bfloat16."
     height = len(parameter) if parameter.dim() else 1
     rows = parameter.detach().reshape(height, -1)
     sums = []
-    for part in torch.split(rows, 256):
+    for part in torch.split(rows, _ROWS_AT_ONCE):
         sums.append(part.to(torch.bfloat16).view(torch.int16).sum(1, dtype=torch.int32))
     return torch.cat(sums).cpu().numpy().tobytes()
 

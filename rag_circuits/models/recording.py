@@ -6,15 +6,19 @@
 __all__ = ['opening_end', 'Opening', 'response_tape']
 
 # %% ../../nbs/api/models/recording.ipynb #e990ef90
-from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
 
 from ..core.prompt import Prompt, Region
-from .control import first_reader
-from .forward import Keep, Tape, feed, what_to_keep
+from .control import layer_rules
+from .forward import Tape, feed, what_to_keep
 from .loading import Model
+from .network import Network
+from .sharing import Lender, Plan, run_parts, start_tape
 
 # %% ../../nbs/api/models/recording.ipynb #d6f1211a
-_SMALLEST_PART = 64  # tokens
+_SMALLEST_PART = 64  # tokens; a shorter part saves less than the pass that it adds
 
 
 def opening_end(prompt: Prompt) -> int:
@@ -39,36 +43,21 @@ def _part_ends(prompt: Prompt) -> list[int]:
     return ends
 
 # %% ../../nbs/api/models/recording.ipynb #f3dcdd3a
-def _can_lend(other: Tape, tape: Tape, prompt: Prompt, ends: Sequence[int]) -> bool:
-    "Whether `tape` can copy from `other` the parts of a prompt that end at `ends`."
-    length = ends[-1]
-    if other.network is not tape.network or other.ids[:length] != list(prompt.ids[:length]):
-        return False
-    first_controlled = min(first_reader(other.rules), first_reader(tape.rules))
-    if first_controlled < length:
-        return False
-    if tape.keep == "cache":
-        return True
-    same_parts = other.chunk_ends[: len(ends)] == ends
-    return other.first == 0 and other.keep == tape.keep and same_parts
-
-
 class Opening:
     "Holds the opening that was run last, for later prompts to copy."
 
     def __init__(self) -> None:
-        self._held: Tape | None = None
+        self._held: Lender | None = None
 
-    def start(self, tape: Tape, prompt: Prompt, end: int) -> None:
-        "Fill an empty tape with a prompt's first `end` tokens, which are run only if they are new."
-        held = self._held
-        if held is None or not _can_lend(held, tape, prompt, [end]):
-            held = Tape(tape.network, end, tape.keep)
+    def lender(self, network: Network, plan: Plan) -> Lender:
+        "A lender of the plan's first part, which is run only if it is new."
+        if self._held is None or not self._held.copyable(network, plan):
             self._held = None  # free the old opening before the new one runs
-            held.rules = tape.rules
-            feed(held, prompt.ids[:end])
-            self._held = held
-        tape.copy_parts(held, end)
+            end = plan.cuts[0]
+            tape = start_tape(network, replace(plan, capacity=end))
+            run_parts(tape, plan.ids, [end])
+            self._held = Lender(tape, plan.ids[:end], [end])
+        return self._held
 
 # %% ../../nbs/api/models/recording.ipynb #8c5291bc
 def response_tape(
@@ -82,21 +71,23 @@ def response_tape(
     "Run an answered prompt, and record its response."
     network = model.network
     ends = _part_ends(prompt)
-    keep: Keep = what_to_keep(network, len(prompt)) if whole else "cache"
-    tape = Tape(network, len(prompt), keep).follow(prompt)
+    plan = Plan(
+        np.array(prompt.ids),
+        len(prompt),
+        cuts=[*ends, len(prompt)],
+        keep=what_to_keep(network, len(prompt)) if whole else "cache",
+        rules=layer_rules(prompt, len(network.blocks), network.device),
+    )
 
-    lent = []
-    for parts, end in enumerate(ends, 1):
-        if near and _can_lend(near, tape, prompt, ends[:parts]):
-            lent.append(end)
-    if near and lent:
-        tape.copy_parts(near, lent[-1])
-    elif opening and opening_end(prompt):
-        opening.start(tape, prompt, ends[0])
+    # Keys and values alone are taken from `near` wherever it was cut, so a generated answer's are reused.
+    lender = Lender(near, np.array(near.ids), ends) if near else None
+    shared = lender.copyable(network, plan) if lender else 0
+    if not shared and opening and opening_end(prompt):
+        lender = opening.lender(network, plan)
+        shared = ends[0]
 
-    for end in ends:
-        if end > len(tape.ids):
-            feed(tape, prompt.ids[len(tape.ids) : end])
+    tape = start_tape(network, plan, lender, shared)
+    run_parts(tape, plan.ids, ends)
     if not whole:
         tape.record_from(len(tape.ids))
     feed(tape, prompt.ids[len(tape.ids) :])

@@ -20,7 +20,7 @@ from ..core.findings import CAUSES
 from .style import figure_style
 from ..stats.bootstrap import Estimate, average, bootstrap, paired_difference, proportion
 from ..stats.calibration import calibration_error
-from ..stats.contrast import auroc, auroc_difference
+from ..stats.contrast import auroc, auroc_difference, auroc_within_kinds
 
 # %% ../../nbs/api/report/detection.ipynb #197cb8c7
 def _by_dataset(scores: pd.DataFrame, estimate: Callable[[pd.DataFrame], Estimate]) -> dict[str, Estimate]:
@@ -148,15 +148,8 @@ def flag_rates(rows: pd.DataFrame) -> dict[str, Estimate]:
 
 def auroc_within(rows: pd.DataFrame, column: str) -> Estimate:
     "The checker's AUROC over the pairs of a wrong and a right answer that share a value of `column`."
-
-    def share_in_order(risk: np.ndarray, wrong: np.ndarray, kind: np.ndarray) -> float:
-        same_kind = kind[:, None] == kind
-        pairs = (wrong[:, None] > wrong) & same_kind
-        order = (np.sign(risk[:, None] - risk) + 1) / 2  # 1 if the first is riskier, 0.5 for a tie, else 0
-        return float(order[pairs].mean()) if pairs.any() else np.nan
-
     kinds = pd.factorize(rows[column])[0]
-    return bootstrap(share_in_order, rows["checker"], rows["wrong"], kinds, groups=rows["group"])
+    return auroc_within_kinds(rows["checker"], rows["wrong"], kinds, groups=rows["group"])
 
 # %% ../../nbs/api/report/detection.ipynb #cc2dadf5
 def confusion(rows: pd.DataFrame, column: str) -> pd.DataFrame:

@@ -22,6 +22,10 @@ from unittest.mock import patch
 from ..core.errors import Failure, InputError, RagCircuitsError, require_choice
 
 # %% ../../nbs/api/runs/executors.ipynb #1f2d75a2
+_CONNECT_SECONDS = 10  # to wait for a cluster's address to answer
+_OBJECT_STORE_BYTES = 2**29  # only chunks and their records pass through it
+
+
 def _require_listening(address: str) -> None:
     "Raise an error if nothing listens at `host:port`. Ray itself would keep trying for many minutes."
     match = re.fullmatch(r"(?:ray://)?\[?(.+?)\]?:(\d+)", address)
@@ -29,7 +33,7 @@ def _require_listening(address: str) -> None:
         return
     host, port = match.groups()
     try:
-        socket.create_connection((host, int(port)), timeout=10).close()
+        socket.create_connection((host, int(port)), timeout=_CONNECT_SECONDS).close()
     except (OSError, OverflowError) as error:
         raise RagCircuitsError(f"can't join the Ray cluster at {address}: {error}") from None
 
@@ -56,7 +60,7 @@ def _connect(address: str) -> Any:
             raise RagCircuitsError(f"can't join the Ray cluster at {address}: {cause}") from None
         return ray
     with patch("ray._private.node.Node.start_api_server"):
-        ray.init("local", include_dashboard=False, object_store_memory=2**29, **quiet)
+        ray.init("local", include_dashboard=False, object_store_memory=_OBJECT_STORE_BYTES, **quiet)
     return ray
 
 # %% ../../nbs/api/runs/executors.ipynb #3fc34d84

@@ -114,16 +114,11 @@ def run_map(
 ) -> list[dict[str, Any] | Failure]:
     "One record or `Failure` for each item, in order, computing only those that `store` lacks."
     keyed = [(key(item), item) for item in items]
-    results: dict[str, dict[str, Any] | Failure] = {}
-    missing: dict[str, _Item] = {}
+    distinct: dict[str, _Item] = {}
     for name, item in keyed:
-        if name in results or name in missing:
-            continue
-        record = store.get(name)
-        if record is None:
-            missing[name] = item
-        else:
-            results[name] = record
+        distinct.setdefault(name, item)
+    saved, missing = store.look_up(distinct)
+    results: dict[str, dict[str, Any] | Failure] = dict(saved)
 
     if missing:
         total = len(results) + len(missing)

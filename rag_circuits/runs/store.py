@@ -16,14 +16,14 @@ from collections.abc import Callable, Mapping
 from dataclasses import fields, is_dataclass
 from enum import Enum
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import safetensors.numpy
 from numpy.typing import NDArray
 
 from ..core.errors import InputError
-from ..core.resources import atomic_write, cache_dir
+from ..core.resources import Arrays, atomic_write, cache_dir
 
 # %% ../../nbs/api/runs/store.ipynb #d3984ad2
 def _plain(value: object, where: str) -> Any:
@@ -87,7 +87,8 @@ def open_cache() -> Path:
     return root
 
 # %% ../../nbs/api/runs/store.ipynb #72afe206
-_VERSION = 2
+_VERSION = 2  # of the files' layout
+_Item = TypeVar("_Item")
 
 
 def _file_name(what: str, name: str) -> str:
@@ -98,6 +99,34 @@ def _file_name(what: str, name: str) -> str:
 
 def _checksum(content: bytes) -> bytes:
     return hashlib.sha256(content).hexdigest().encode()
+
+
+def _read(file: Path) -> tuple[dict[str, Any], Arrays] | None:
+    try:
+        checksum, _, content = file.read_bytes().partition(b"\n")
+    except FileNotFoundError:
+        return None
+    if checksum != _checksum(content):
+        warnings.warn(f"the cache entry {file} is damaged, so it is computed again", stacklevel=3)
+        return None
+
+    record_bytes, _, array_bytes = content.partition(b"\n")
+    record = json.loads(record_bytes)
+    arrays = safetensors.numpy.load(array_bytes) if array_bytes else {}
+    return record, arrays
+
+
+def _write(file: Path, record: Mapping[str, Any], arrays: Mapping[str, NDArray[Any]]) -> None:
+    if not isinstance(record, Mapping):
+        raise InputError(f"a record must be a mapping, not {type(record).__name__}")
+    content = json.dumps(_plain(record, "record")).encode() + b"\n"
+    if arrays:
+        content += safetensors.numpy.save(
+            {name: np.array(array, order="C") for name, array in arrays.items()}
+        )
+    with atomic_write(file) as draft:
+        draft.touch(mode=0o600)
+        draft.write_bytes(_checksum(content) + b"\n" + content)
 
 # %% ../../nbs/api/runs/store.ipynb #0c1d09cb
 class Store:
@@ -118,32 +147,11 @@ class Store:
 
     def get_arrays(self, key: str) -> tuple[dict[str, Any], dict[str, NDArray[Any]]] | None:
         "The record and the arrays under `key`, or None. A damaged entry counts as missing, with a warning."
-        file = self._file(key)
-        try:
-            checksum, _, content = file.read_bytes().partition(b"\n")
-        except FileNotFoundError:
-            return None
-        if checksum != _checksum(content):
-            warnings.warn(f"the cache entry {file} is damaged, so it is computed again", stacklevel=2)
-            return None
-
-        record_bytes, _, array_bytes = content.partition(b"\n")
-        record = json.loads(record_bytes)
-        arrays = safetensors.numpy.load(array_bytes) if array_bytes else {}
-        return record, arrays
+        return _read(self._file(key))
 
     def put_arrays(self, key: str, record: Mapping[str, Any], arrays: Mapping[str, NDArray[Any]]) -> None:
         "Save a record together with named arrays, atomically."
-        if not isinstance(record, Mapping):
-            raise InputError(f"a record must be a mapping, not {type(record).__name__}")
-        content = json.dumps(_plain(record, "record")).encode() + b"\n"
-        if arrays:
-            content += safetensors.numpy.save(
-                {name: np.array(array, order="C") for name, array in arrays.items()}
-            )
-        with atomic_write(self._file(key)) as draft:
-            draft.touch(mode=0o600)
-            draft.write_bytes(_checksum(content) + b"\n" + content)
+        _write(self._file(key), record, arrays)
 
     def get(self, key: str) -> dict[str, Any] | None:
         "The record under `key`, or None."
@@ -165,3 +173,18 @@ class Store:
         record: dict[str, Any] = _plain(compute(), "record")
         self.put(key, record)
         return record
+
+    def get_or_compute_arrays(self, key: str, compute: Callable[[], Arrays]) -> Arrays:
+        "The named arrays under `key`, which are computed and saved if they are missing."
+        saved = self.get_arrays(key)
+        if saved is not None:
+            return saved[1]
+        arrays = compute()
+        self.put_arrays(key, {}, arrays)
+        return arrays
+
+    def look_up(self, items: Mapping[str, _Item]) -> tuple[dict[str, dict[str, Any]], dict[str, _Item]]:
+        "For items under their keys, to compute in a batch: the saved records, and the items that have none."
+        records = {key: self.get(key) for key in items}
+        saved = {key: record for key, record in records.items() if record is not None}
+        return saved, {key: item for key, item in items.items() if key not in saved}

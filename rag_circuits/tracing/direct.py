@@ -32,7 +32,7 @@ class Seeds:
     vector: Tensor
 
 
-_STRIP = 64
+_STRIP = 64  # positions; rows are grouped by how many strips of attention they need
 _GROUP_BYTES = 16e6  # of gradients in one matrix product
 _ROUND_BYTES = 1.5e9  # of gradients in memory at once
 

@@ -183,7 +183,8 @@ def feature_graph(tape: Tape, target: Target, basis: Basis, units: Tensor) -> Gr
     return _assemble(candidates, target, chosen, matrices)
 
 # %% ../../nbs/api/tracing/feature.ipynb #2f81a2d1
-_MATRIX_BYTES = 8e9
+_MATRIX_BYTES = 8e9  # the most that the edges from all active units may take
+_LEAST_INFLOW = 1e-8  # keeps a row with no edges from dividing by zero
 
 
 def _active_units(tape: Tape, basis: Basis) -> _EdgeMatrix:
@@ -207,7 +208,7 @@ def _inflow(matrix: Tensor, sink: slice) -> Tensor:
 def _unit_influence(matrices: list[Tensor], chosen: Tensor, weights: Tensor, sink: slice) -> Tensor:
     "Every column's influence on the logits, through the rows in hand, with the `sink`'s errors left out."
     inflow = torch.cat([_inflow(matrix, sink) for matrix in matrices])
-    inflow = inflow.clamp(min=1e-8)
+    inflow = inflow.clamp(min=_LEAST_INFLOW)
     among = torch.cat([matrix[:, chosen] for matrix in matrices])
     among = among.abs()
     among = among / inflow[:, None]

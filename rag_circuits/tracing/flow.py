@@ -6,6 +6,9 @@
 __all__ = ['Candidates', 'stream_nodes', 'token_graph', 'FlowGraph', 'ResponseFlow']
 
 # %% ../../nbs/api/tracing/flow.ipynb #57764462
+from collections.abc import Sequence
+from typing import NamedTuple
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -19,46 +22,40 @@ from .backward import FlowStrip, LayerPass
 from .targets import Target
 
 # %% ../../nbs/api/tracing/flow.ipynb #df039da5
-_GATHERED = 2**17  # weights, which fit in a processor's cache; a GPU gathers 32 times as many
+class _Matrix(NamedTuple):
+    "Edges from consecutive source nodes, with a row for each target."
+
+    weights: Tensor
+    first_source: int  # the node number of the first column
+    targets: NDArray[np.integer]  # the rows' node numbers
 
 
-class Candidates:
-    "The `limit` heaviest edges among all that were added; with no limit, every edge that is not zero."
+def _edges_at(matrices: Sequence[_Matrix], places: NDArray[np.integer], weights: Tensor) -> NDArray[np.void]:
+    "The edges at these places in the matrices, as if all their rows were laid end to end."
+    heights = [len(matrix.targets) for matrix in matrices]
+    row_widths = np.repeat([matrix.weights.shape[1] for matrix in matrices], heights)
+    row_starts = np.cumsum(row_widths) - row_widths
+    rows = np.searchsorted(row_starts, places, "right") - 1
+    columns = places - row_starts[rows]
+
+    first_sources = np.repeat([matrix.first_source for matrix in matrices], heights)
+    targets = np.concatenate([matrix.targets for matrix in matrices])
+    return make_edges(first_sources[rows] + columns, targets[rows], weights.cpu().numpy())
+
+# %% ../../nbs/api/tracing/flow.ipynb #98cf7537
+class _Heaviest:
+    "The edges that reach a rising floor, and the absolute weight of all that were offered."
 
     def __init__(self, limit: int | None) -> None:
         self._limit = limit
-        self._floor = 0.0  # no lighter edge can be among the heaviest
-        self._total = 0.0  # the absolute weight of all that was sifted
+        self._floor = 0.0
+        self._total = 0.0
         self._edges = [make_edges([], [], [])]
         self._count = 0
-        self._gathered: list[tuple[Tensor, int, NDArray[np.integer]]] = []
 
-    def add(
-        self,
-        weights: Tensor,  # (targets, consecutive source positions); it is kept, and changed
-        first_source: int,  # the node number of position 0; the others follow it
-        targets: NDArray[np.integer],  # the rows' node numbers
-        first_position: int = 0,  # the position of the first column
-    ) -> None:
-        "Add a matrix of edges."
-        if self._limit is not None and not first_position:
-            weights[:, 0] = 0
-
-        most = _GATHERED if weights.is_cpu else 32 * _GATHERED
-        height = max(most // weights.shape[1], 1)
-        first_node = first_source + first_position
-        for top in range(0, len(weights), height):
-            rows = slice(top, top + height)
-            self._gathered.append((weights[rows], first_node, targets[rows]))
-            held = sum(matrix.numel() for matrix, _, _ in self._gathered)
-            if held >= most // 2:
-                self._sift()
-
-    def _sift(self) -> None:
-        "Turn the gathered weights that reach the floor into edges, and drop the rest."
-        matrices, first_nodes, targets = zip(*self._gathered, strict=True)
-        self._gathered = []
-        weights = torch.cat([matrix.flatten() for matrix in matrices])
+    def sift(self, matrices: Sequence[_Matrix]) -> None:
+        "Turn the weights that reach the floor into edges, and drop the rest."
+        weights = torch.cat([matrix.weights.flatten() for matrix in matrices])
         sizes = weights.abs()
         self._total += float(sizes.sum())
         if self._limit is not None and not self._floor and len(sizes) > self._limit:
@@ -67,18 +64,8 @@ class Candidates:
         heavy_enough = sizes >= self._floor if self._floor else sizes > 0
         kept = heavy_enough.nonzero()[:, 0]
 
-        heights = [len(matrix) for matrix in matrices]
-        row_widths = np.repeat([matrix.shape[1] for matrix in matrices], heights)
-        row_starts = np.cumsum(row_widths) - row_widths
-        places = kept.cpu().numpy()
-        rows = np.searchsorted(row_starts, places, "right") - 1
-        columns = places - row_starts[rows]
-        source_nodes = np.repeat(first_nodes, heights)[rows] + columns
-        target_nodes = np.concatenate(targets)[rows]
-
-        edges = make_edges(source_nodes, target_nodes, weights[kept].cpu().numpy())
-        self._edges.append(edges)
-        self._count += len(places)
+        self._edges.append(_edges_at(matrices, kept.cpu().numpy(), weights[kept]))
+        self._count += len(kept)
         if self._limit is not None and self._count > 2 * self._limit:
             self._trim()
 
@@ -95,14 +82,55 @@ class Candidates:
 
     def result(self) -> tuple[NDArray[np.void], float]:
         "The edges, and the absolute weight of those that are not listed."
-        if self._gathered:
-            self._sift()
         self._trim()
         edges = self._edges[0]
         if not self._floor:
             return edges, 0.0
         listed = float(np.abs(edges["weight"]).sum(dtype=float))
         return edges, max(self._total - listed, 0.0)
+
+# %% ../../nbs/api/tracing/flow.ipynb #5f1668b0
+_GATHERED = 2**17  # weights, which fit in a processor's cache
+_MORE_ON_A_GPU = 32  # times as many are gathered there
+
+
+class Candidates:
+    "The `limit` heaviest edges among all that were added; with no limit, every edge that is not zero."
+
+    def __init__(self, limit: int | None) -> None:
+        self._skips_sink = limit is not None
+        self._heaviest = _Heaviest(limit)
+        self._gathered: list[_Matrix] = []
+
+    def add(
+        self,
+        weights: Tensor,  # (targets, consecutive source positions); it is kept, and changed
+        first_source: int,  # the node number of position 0; the others follow it
+        targets: NDArray[np.integer],  # the rows' node numbers
+        first_position: int = 0,  # the position of the first column
+    ) -> None:
+        "Add a matrix of edges."
+        if self._skips_sink and not first_position:
+            weights[:, 0] = 0
+
+        most = _GATHERED if weights.is_cpu else _MORE_ON_A_GPU * _GATHERED
+        height = max(most // weights.shape[1], 1)
+        for top in range(0, len(weights), height):
+            rows = slice(top, top + height)
+            self._gathered.append(_Matrix(weights[rows], first_source + first_position, targets[rows]))
+            held = sum(matrix.weights.numel() for matrix in self._gathered)
+            if held >= most // 2:
+                self._sift()
+
+    def _sift(self) -> None:
+        if self._gathered:
+            self._heaviest.sift(self._gathered)
+        self._gathered = []
+
+    def result(self) -> tuple[NDArray[np.void], float]:
+        "The edges, and the absolute weight of those that are not listed."
+        self._sift()
+        return self._heaviest.result()
 
 # %% ../../nbs/api/tracing/flow.ipynb #ab96312c
 def stream_nodes(tape: Tape) -> NDArray[np.void]:
@@ -123,7 +151,7 @@ def token_graph(weights: Tensor, targets: NDArray[np.integer], limit: int | None
     nodes = make_nodes(NodeKind.TOKEN, np.arange(weights.shape[1]))
     return Graph(nodes, edges, info={"unlisted_weight": unlisted})
 
-# %% ../../nbs/api/tracing/flow.ipynb #60c321da
+# %% ../../nbs/api/tracing/flow.ipynb #e026d7e4
 class FlowGraph:
     "Builds the `flow` graph. Give `backward` its `add_layer` in `watch`, and `add_strip` in `watch_flow`."
 
@@ -154,9 +182,9 @@ class FlowGraph:
         above = (strip.layer + 1) * length + self._positions[strip.targets]
         self._attention.add(weights, strip.layer * length, above, strip.sources.start)
 
-    def add_layer(self, found: LayerPass) -> None:
+    def add_layer(self, layer_pass: LayerPass) -> None:
         "Take the residual edges of a layer."
-        self._residual[found.layer] = found.carried + self._to_itself
+        self._residual[layer_pass.layer] = layer_pass.carried + self._to_itself
         self._to_itself.zero_()
 
     def _residual_edges(self) -> NDArray[np.void]:

@@ -47,6 +47,10 @@ def _neurons(config: Any) -> int:
     return int(per_expert * experts)
 
 
+_STRIP_ENTRY_BYTES = 13  # for each entry of a strip of flow, with its copies while it is sifted
+_STATE_BYTES = 56  # for the node and the residual edge of one position in one layer, with their copies
+
+
 def flow_memory(
     config: Any, tokens: int, *, dtype: torch.dtype = torch.bfloat16, device: str = "cuda"
 ) -> dict[str, float]:
@@ -78,12 +82,17 @@ def flow_memory(
         "weights": weights,
         "tape": tape,
         "one layer": tokens * per_token + patterns,
-        "flow": (13 * strip + 56 * layers) * tokens,
+        "flow": (_STRIP_ENTRY_BYTES * strip + _STATE_BYTES * layers) * tokens,
     }
 
 # %% ../../nbs/api/tracing/memory.ipynb #f200af75
 BASE_BYTES = 1.0e9  # for Python and its libraries
-_TIMED_BYTES = 2e8  # of weights
+_TIMED_BYTES = 2e8  # of weights, which is more than a processor's cache holds
+_TIMED_SECONDS = 5
+_FEWEST_RUNS = 3  # so that the median leaves out the first, slow one
+_MOST_RUNS = 100
+_FEWEST_TOKENS = 64  # with fewer, a pass's fixed costs would be most of its time
+_MOST_TOKENS = 2048  # with more, the timing itself would be slow
 
 
 def _few_layers(config: Any, device: torch.device, dtype: torch.dtype) -> Network:
@@ -131,11 +140,11 @@ def seconds_per_token(config: Any, device: torch.device, dtype: torch.dtype, tok
     "The estimated seconds that a forward pass takes for each token of a prompt, on this machine."
     network = _few_layers(config, device, dtype)
     depth = len(network.blocks)
-    length = min(max(tokens, 64), 2048)
+    length = min(max(tokens, _FEWEST_TOKENS), _MOST_TOKENS)
     ids = [0] * length
 
     times: list[float] = []
-    while len(times) < 3 or (sum(times) < 5 and len(times) < 100):
+    while len(times) < _FEWEST_RUNS or (sum(times) < _TIMED_SECONDS and len(times) < _MOST_RUNS):
         start = time.perf_counter()
         float(record(network, ids).stream(depth)[0, 0])  # reading a value waits for the device
         times.append(time.perf_counter() - start)

@@ -44,9 +44,12 @@ def _attention(tape: Tape, passages: Tensor, span: range) -> dict[str, Tensor]:
     return {"attention": to_passages.T, "lookback": lookback.T}
 
 # %% ../../nbs/api/tracing/signals.ipynb #4bba42a0
+_UPPER_SHARE = 3 / 8  # of the layers
+
+
 def upper_layers(depth: int) -> int:
     "How many layers, counted from the top, `--fast` traces."
-    return math.ceil(depth * 3 / 8)
+    return math.ceil(depth * _UPPER_SHARE)
 
 
 def _flow(tape: Tape, target: Target, regions: Tensor, span: range, every_layer: bool) -> dict[str, Tensor]:

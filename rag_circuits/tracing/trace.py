@@ -155,6 +155,10 @@ def finish_graph(unpruned: Graph, method: Method) -> Graph:
     return graph.with_info(**asdict(method))
 
 # %% ../../nbs/api/tracing/trace.ipynb #1aa7e8ed
+_FLOAT32_TOLERANCE = 1e-3  # of the credit that was moved
+_COARSE_TOLERANCE = 0.1  # for other number types, which round far more
+
+
 def check_tape(model: Model, tape: Tape) -> None:
     "For an architecture that we have not tested, require our forward pass to equal Hugging Face's."
     if not model.tested:
@@ -168,7 +172,7 @@ def _check(model: Model, tape: Tape, credit: Credit) -> None:
     check_tape(model, tape)
     parts = (credit.embedding, credit.bias, credit.error)
     moved = sum(float(np.abs(part).sum()) for part in parts)
-    tolerance = 1e-3 if tape.network.dtype == torch.float32 else 0.1
+    tolerance = _FLOAT32_TOLERANCE if tape.network.dtype == torch.float32 else _COARSE_TOLERANCE
     total = credit.tokens.sum()
     adds_up = abs(total - credit.target) <= max(moved, 1.0) * tolerance  # false for a NaN too
     if not adds_up:

@@ -28,6 +28,7 @@ from ..core.resources import atomic_write
 from ..models.forward import record
 from ..models.loading import Model
 from ..models.network import Network
+from ..models.sharing import common_start
 from ..runs.map import progress
 from .files import MANIFEST, load_transcoders, read_manifest, save_transcoders
 from .fit import token_ids
@@ -36,13 +37,6 @@ from .step import RECIPES, Learner, Recipe
 
 # %% ../../nbs/api/transcoders/training.ipynb #3a87d76d
 _REPEATS_KEPT = 0.1  # the share of a repeated opening's tokens that is trained on
-
-
-def _shared_opening(ids: NDArray[np.int64], other: NDArray[np.int64]) -> int:
-    "How many first tokens two prompts have in common."
-    length = min(len(ids), len(other))
-    same = ids[:length] == other[:length]
-    return int(same.cumprod().sum())
 
 # %% ../../nbs/api/transcoders/training.ipynb #c0a025ef
 @dataclass(frozen=True, eq=False)
@@ -71,7 +65,7 @@ def plan_tokens(
     recent: deque[NDArray[np.int64]] = deque(maxlen=16)
     for prompt in prompts:
         ids = token_ids(network, prompt)
-        repeated = max((_shared_opening(ids, other) for other in recent), default=0)
+        repeated = max((common_start(ids, other) for other in recent), default=0)
         recent.append(ids)
 
         positions = np.arange(1, len(ids))

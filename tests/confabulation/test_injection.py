@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from fake_chat import RuleChat
+from simulated_sweeps import simulate_sweeps
 from sklearn.metrics import roc_auc_score
 
 from rag_circuits.confabulation.confidence import (
@@ -24,7 +25,7 @@ from rag_circuits.confabulation.injection import (
     injection_arms,
     stated,
 )
-from rag_circuits.confabulation.phc import corrected, oracle_label, phc, questions_needed, simulate_sweeps
+from rag_circuits.confabulation.phc import corrected, oracle_label, phc, questions_needed
 from rag_circuits.core.example import Passage
 from rag_circuits.datasets.chains import make_chains
 from rag_circuits.models.chat import Answer, Query, Reply

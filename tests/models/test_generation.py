@@ -155,9 +155,7 @@ def test_our_quotation_mark_ends_a_short_answer_and_no_other_does(scripted, endi
 
 def test_prompts_read_their_shared_opening_once(tiny_chat, monkeypatch):
     read, style = [], Style(answer_tokens=1)
-    monkeypatch.setattr(
-        "rag_circuits.models.generation.feed", lambda t, ids: read.extend(ids) or feed(t, ids)
-    )
+    monkeypatch.setattr("rag_circuits.models.sharing.feed", lambda t, ids: read.extend(ids) or feed(t, ids))
     examples = [replace(example, system=None) for example in EXAMPLES]
     together = responses(tiny_chat, style, examples, for_tracing=True)
     opening = together[0].prompt.positions(Region.PASSAGE)[0]
@@ -202,7 +200,7 @@ def test_a_tape_that_was_recorded_again_is_not_mistaken_for_its_parts(tiny_chat)
 
 def test_each_response_is_yielded_before_the_later_ones_are_read(tiny_chat, monkeypatch):
     tapes, style = set(), Style(answer_tokens=2)
-    monkeypatch.setattr("rag_circuits.models.generation.feed", lambda t, ids: tapes.add(t) or feed(t, ids))
+    monkeypatch.setattr("rag_circuits.models.sharing.feed", lambda t, ids: tapes.add(t) or feed(t, ids))
     prompts = [build_prompt(tiny_chat.tokenizer, example, style) for example in EXAMPLES]
     assert [len(tapes) for _ in generate(tiny_chat, prompts, style, batch_size=1)] == [1, 2, 3, 4]
 

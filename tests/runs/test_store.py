@@ -93,3 +93,16 @@ def test_a_cache_that_cannot_be_made_names_the_variable(empty_cache):
     empty_cache.write_text("a file")
     with pytest.raises(InputError, match="not a folder; set RAG_CIRCUITS_CACHE"):
         Store("things")
+
+
+def test_arrays_are_computed_once(tmp_path):
+    store = Store("things", tmp_path)
+    first = store.get_or_compute_arrays("k", lambda: {"counts": np.arange(3)})
+    again = store.get_or_compute_arrays("k", lambda: pytest.fail("it was computed again"))
+    assert first["counts"].tolist() == again["counts"].tolist() == [0, 1, 2]
+
+
+def test_a_look_up_counts_an_empty_record_as_saved(tmp_path):
+    store = Store("things", tmp_path)
+    store.put("done", {})
+    assert store.look_up({"done": 1, "new": 2}) == ({"done": {}}, {"new": 2})

@@ -13,6 +13,7 @@ from rag_circuits.stats.contrast import (
     _rank_gap,
     auroc,
     auroc_difference,
+    auroc_within_kinds,
     contrast,
     holm,
 )
@@ -296,3 +297,18 @@ def test_a_planted_effect_is_recovered_under_a_strong_confounder(explained, shif
     values = np.sqrt(explained / (1 - explained)) * length + shift * correct + rng.normal(size=4000)
     planted = stats.norm.cdf(shift / np.sqrt(2))  # the AUROC between rows of one length
     assert auroc(values, correct, covariates=length).value == pytest.approx(planted, abs=0.025)
+
+
+def test_the_auroc_within_kinds_equals_counting_pairs(rng, few_draws):
+    def share_in_order(values, labels, kinds):
+        pairs = (labels[:, None] > labels) & (kinds[:, None] == kinds)
+        order = (np.sign(values[:, None] - values) + 1) / 2
+        return order[pairs].mean()
+
+    kinds = np.r_[9, rng.integers(0, 3, 59)]  # one kind has a single row
+    labels = rng.integers(0, 2, 60)
+    values = rng.integers(0, 4, 60) + labels + kinds
+    groups = np.arange(60) // 2
+    ours = auroc_within_kinds(values, labels, kinds, groups=groups)
+    counted = bootstrap(share_in_order, values, labels, kinds, groups=groups)
+    assert (ours.value, ours.low, ours.high) == pytest.approx((counted.value, counted.low, counted.high))

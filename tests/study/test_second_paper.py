@@ -4,9 +4,9 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from simulated_sweeps import simulate_sweeps
 
 from rag_circuits.confabulation.injection import RULES, control_facts, injection_arms
-from rag_circuits.confabulation.phc import simulate_sweeps
 from rag_circuits.datasets.chains import make_chains, names_of
 from rag_circuits.models.chat import LocalChat
 from rag_circuits.models.prompts import conversation_ids
