@@ -101,7 +101,7 @@ def _checksum(content: bytes) -> bytes:
     return hashlib.sha256(content).hexdigest().encode()
 
 
-def _read(file: Path) -> tuple[dict[str, Any], Arrays] | None:
+def _read(file: Path) -> tuple[dict[str, Any], dict[str, NDArray[Any]]] | None:
     try:
         checksum, _, content = file.read_bytes().partition(b"\n")
     except FileNotFoundError:
