@@ -8,8 +8,9 @@ __all__ = ['Choice', 'against_rivals', 'against_correction']
 # %% ../../nbs/api/circuits/choice.ipynb #09d075a1
 from collections.abc import Sequence
 from dataclasses import dataclass
+from string import punctuation
+from typing import Any
 
-import torch
 from torch import Tensor
 
 from ..models.forward import Tape
@@ -17,6 +18,7 @@ from ..tracing.targets import Target, make_target
 
 # %% ../../nbs/api/circuits/choice.ipynb #c60cbff6
 _RIVALS = 8  # the others hold next to none of the probability
+_CANDIDATES = 32  # enough to leave that many, once other spellings are set aside
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,23 +45,39 @@ class Choice:
         return float(target.weights @ logits)
 
 
-def against_rivals(tape: Tape, positions: range, counted: Sequence[int]) -> Choice:
-    "The choice of the tokens at `positions`, of which those at `counted` are set against their rivals."
+def _spelled(tokenizer: Any, tokens: Sequence[int]) -> str:
+    return str(tokenizer.decode(tokens)).strip().casefold()
+
+
+def _rivals(tokenizer: Any, logits: Tensor, written: Sequence[int]) -> list[int]:
+    "The likeliest tokens that do not start another spelling of what was written."
+    text = _spelled(tokenizer, written)
+    rivals = []
+    for token in logits.topk(min(_CANDIDATES, len(logits))).indices.tolist():
+        start = _spelled(tokenizer, [token])
+        is_spelling = text.startswith(start) or start.startswith(text)
+        if token != written[0] and not is_spelling:
+            rivals.append(token)
+    return rivals[:_RIVALS]
+
+
+def against_rivals(tape: Tape, tokenizer: Any, positions: range) -> Choice:
+    "The choice of the tokens at `positions`, each against its rivals. Blanks and marks count only alone."
     network = tape.network
-    first_row = positions.start - 1
-    logits = network.logits(tape.stream(len(network.blocks), first_row)[: len(positions)])
+    stream = tape.stream(len(network.blocks), positions.start - 1)
+    logits = network.logits(stream[: len(positions)])
+    texts = {position: _spelled(tokenizer, [tape.ids[position]]) for position in positions}
+    counted = [position for position, text in texts.items() if text.strip(punctuation)]
 
     rows = []
     tokens = []
     weights = []
-    for position in counted:
-        token = tape.ids[position]
-        others = logits[position - positions.start]
-        others[token] = -torch.inf
-        rival_logits, rivals = others.topk(_RIVALS)
-        rows += [position - 1] * (1 + _RIVALS)
-        tokens += [token, *rivals.tolist()]
-        weights += [1.0, *rival_logits.softmax(-1).neg().tolist()]
+    for position in counted or positions:
+        at_position = logits[position - positions.start]
+        rivals = _rivals(tokenizer, at_position, tape.ids[position : positions.stop])
+        rows += [position - 1] * (1 + len(rivals))
+        tokens += [tape.ids[position], *rivals]
+        weights += [1.0, *at_position[rivals].softmax(-1).neg().tolist()]
     return Choice(positions, make_target(tape, rows, tokens, weights))
 
 

@@ -6,7 +6,7 @@
 __all__ = ['FlowWatcher', 'FlowStrip', 'LayerPass', 'Sources', 'backward', 'backward_from_streams', 'pass_back']
 
 # %% ../../nbs/api/tracing/backward.ipynb #5453de90
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -177,21 +177,20 @@ def backward(
 @torch.no_grad()
 def backward_from_streams(
     tape: Tape,
-    seed: Callable[[int], Tensor],  # the target's gradient on the stream that enters a block, from `start`
-    layers: Collection[int],  # the blocks that have a seed
+    seed: Callable[[int, Tensor], Tensor],  # from a layer and its heads' gradient, to more for its input
+    watch_flow: Sequence[FlowWatcher],
     start: int = 0,
 ) -> Tensor:
-    "The credit of each position's embedding, from `start`, for a target that reads inner streams."
-    gradient = seed(max(layers))
-    for layer in reversed(range(max(layers))):
+    "The credit of each position's embedding, from `start`, for a target that reads every block's input."
+    gradient = torch.zeros_like(tape.stream(0, start), dtype=torch.float32)
+    for layer, block in reversed(list(enumerate(tape.network.blocks))):
         state = tape.state(layer, start)
-        units = Neurons(layer, tape.network.blocks[layer].mlp, state)
+        units = Neurons(layer, block.mlp, state)
         through_units, _ = units.encode(units.effects(gradient), slice(None))
         gradient += through_units
-        through_attention, _, _ = _attention_back(tape, layer, state, gradient, (), 0)
+        through_attention, _, to_heads = _attention_back(tape, layer, state, gradient, watch_flow, 0)
         gradient += through_attention
-        if layer in layers:
-            gradient += seed(layer)
+        gradient += seed(layer, to_heads)
     return _dot(gradient, tape.stream(0, start))
 
 # %% ../../nbs/api/tracing/backward.ipynb #0b7d7e49
