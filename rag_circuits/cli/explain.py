@@ -125,7 +125,7 @@ class _Tally:
                 self.counts["incomplete"] += item.incomplete
             else:
                 self.counts.update(explained=1, noted=bool(item.notes))
-                self.groups.add(item)
+                self.groups.add(item.shown())
                 self._count_judged(item)
                 if item.diagnosis.verification:
                     self.verified[item.diagnosis.verification.status] += 1

@@ -40,6 +40,7 @@ from ..diagnosis.verify import Remover, verify_blame
 from .cache import CachedAnswer, answer_key
 from .detectors import Detector
 from .settings import choose_repairs
+from .shown import as_shown
 from .traces import detector_risk
 from ..models.generation import Response
 from ..models.loading import Model, load_model
@@ -51,6 +52,7 @@ from ..runs.store import Store, make_key
 from ..stats.changes import outcome_of
 from ..tracing.structure import graph_metrics
 from ..viewer.card import card_html
+from ..viewer.shown import ShownAnswer
 from ..viewer.words import CreditedWord, passage_sentences, sentence_texts, token_groups
 
 # %% ../../nbs/api/explainer/explanation.ipynb #a55a6438
@@ -381,8 +383,12 @@ class Explanation(_Traced):
         names = choose_repairs(methods, corpus=corpus is not None)
         return _repair(self, _model_of(self, model), as_retriever(corpus), names)
 
+    def shown(self) -> ShownAnswer:
+        "The plain data that the viewer draws."
+        return as_shown(self)
+
     def __repr__(self) -> str:
         return _as_text(self)
 
     def _repr_html_(self) -> str:
-        return str(card_html(self))
+        return str(card_html(self.shown()))

@@ -8,42 +8,57 @@ __all__ = ['PAGE', 'DATA', 'Comparison', 'NothingToCompareError', 'open_comparis
 # %% ../../nbs/api/outputs/comparison.ipynb #6403d209
 import json
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, fields, replace
 from html import escape
-from os import PathLike
+from os import PathLike, fsencode
+from os.path import relpath
 from pathlib import Path
 from typing import Any
-
-from markupsafe import Markup
+from urllib.parse import quote
 
 from ..core.access import Access
 from ..core.errors import InputError
 from ..core.findings import CAUSES
+from .files import REPORT
 from .folder import OutputFolder, claim_folder
 from .sides import ChangedPairs, ComparedRun, comparison_notes, read_side, side_counts
-from .stored import StoredRun
+from .stored import LINES, StoredRun
 from ..stats.changes import Change, Pair, pair_up, paired_change, step
-from ..viewer.card import PAGE_STYLE, STYLE, render
-from ..viewer.markdown import answer_html
+from ..viewer.comparison import comparison_html
 from ..viewer.overview import advice_for, headline
 
 # %% ../../nbs/api/outputs/comparison.ipynb #8812ca91
 PAGE = "comparison.html"
 DATA = "comparison.json"
 _VERSION = 1
-_SHOWN = 500  # of the fixed answers, and of the broken, on the page; more would not open
 
 
 def _difference(change: Change) -> dict[str, Any]:
     return asdict(change) | {"sure": change.sure, "finding": change.finding, "size": change.size}
 
 
-def _marked(side: Mapping[str, Any]) -> Markup:
-    places = range(len(side["answer"]))
-    wrong = [places[span["start"] : span["end"]] for span in side["spans"]]
-    return answer_html(side["answer"], wrong)
+def _values(comparison: "Comparison") -> dict[str, Any]:
+    "What `comparison.json` holds, and the page is drawn from."
+    names = [part.name for part in fields(comparison) if part.name not in ("access", "reports")]
+    values = {name: getattr(comparison, name) for name in names}
+    return values | {"difference": _difference(comparison.difference)}
+
+
+def _reports(old: ComparedRun, new: ComparedRun) -> dict[str, Path]:
+    "The report that was written with each run's lines, where it is still beside them."
+    reports = {}
+    for side, run in (("old", old), ("new", new)):
+        report = run.stored.path.parent.resolve() / REPORT
+        if run.stored.path.name == LINES and report.is_file():
+            reports[side] = report
+    return reports
+
+
+def _address(report: Path, folder: Path) -> str:
+    "A relative address, which still works when the folders are moved together."
+    return quote(fsencode(relpath(report, folder.resolve())))
 
 # %% ../../nbs/api/outputs/comparison.ipynb #8d3bb323
 @dataclass(frozen=True, repr=False)
@@ -65,6 +80,7 @@ class Comparison:
     stood_in: int
     notes: list[str]
     access: Access = field(compare=False)  # who could read both runs
+    reports: dict[str, Path] = field(compare=False)  # of the "old" and the "new" run, where it has one
 
     @property
     def worse(self) -> bool:
@@ -74,19 +90,15 @@ class Comparison:
     def __repr__(self) -> str:
         return "\n".join([self.difference.finding, self.difference.size, *self.notes])
 
-    def _page(self) -> str:
-        return render(
-            "comparison", it=self, style=STYLE + PAGE_STYLE, marked=_marked, causes=CAUSES, shown=_SHOWN
-        )
-
     def _repr_html_(self) -> str:
         size = "width: 100%; height: 700px; border: 0"
-        page = escape(str(self._page()))
+        page = escape(comparison_html(_values(self), reports={}))  # a notebook's frame can't link to a file
         return f'<iframe title="Comparison" srcdoc="{page}" style="{size}"></iframe>'
 
     def write(self, folder: OutputFolder) -> None:
         "Write `comparison.html` and `comparison.json` to a folder that is claimed already."
-        folder.write(PAGE, [self._page()])
+        reports = {side: _address(report, folder.path) for side, report in self.reports.items()}
+        folder.write(PAGE, [comparison_html(_values(self), reports)])
         folder.write(DATA, _json_pieces(self))
 
     def save(
@@ -107,11 +119,8 @@ def _json_list(items: Sequence[dict[str, Any]]) -> Iterator[str]:
 
 
 def _json_pieces(comparison: Comparison) -> Iterator[str]:
-    names = [part.name for part in fields(comparison) if part.name != "access"]
-    values = {name: getattr(comparison, name) for name in names}
-    values["difference"] = _difference(comparison.difference)
     yield f'{{\n"version": {_VERSION}'
-    for name, value in values.items():
+    for name, value in _values(comparison).items():
         yield f',\n"{name}": '
         if name in ("fixed", "broken"):
             yield from _json_list(value)
@@ -215,6 +224,7 @@ def _compare(old: ComparedRun, new: ComparedRun, group_by: str | None) -> Compar
         stood_in=_stood_in(old, new, pairs),
         notes=list(comparison_notes(old, new, pairs, left_out)),
         access=Access.of(old.stored.path, new.stored.path),
+        reports=_reports(old, new),
     )
 
 # %% ../../nbs/api/outputs/comparison.ipynb #f80254a3

@@ -33,6 +33,7 @@ from ..report.exports import export_graph, require_scan
 from ..tracing.method import Method
 from ..viewer.overview import require_field
 from ..viewer.page import write_report
+from ..viewer.shown import ShownAnswer
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -268,14 +269,14 @@ def _write_drafts(
     "Draft every file in one pass, and return whether the run was stopped."
     stopped = False
 
-    def written() -> Iterator["Explanation | Failure"]:
+    def written() -> Iterator[ShownAnswer | Failure]:
         nonlocal stopped
         for number, item in enumerate(items, 1):
             stopped |= _is_stopped(item)
             line = as_line(item, graph_file=graphs.add(number, item))
             lines.write(encode_line(line))
             table.writerow(map(csv_cell, flat_row(line).values()))
-            yield item
+            yield item if isinstance(item, Failure) else item.shown()
 
     with (
         folder.draft(LINES).open("wb") as lines,

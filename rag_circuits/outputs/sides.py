@@ -24,6 +24,7 @@ class LineFacts(NamedTuple):
     "What a comparison needs of a line, beside its `Result`."
 
     offset: int
+    copy: int  # which of the lines with its id it is, from 1
     failed: bool
     ours: bool  # our model wrote the answer
     gold: int  # a hash of it
@@ -49,9 +50,10 @@ def _result(place: int, line: Line) -> Result:
     )
 
 
-def _facts(offset: int, line: Line, group_by: str | None) -> LineFacts:
+def _facts(offset: int, copy: int, line: Line, group_by: str | None) -> LineFacts:
     return LineFacts(
         offset=offset,
+        copy=copy,
         failed=bool(line["error"]),
         ours=line["logged"] is False,
         gold=hash(repr(line["gold"])),
@@ -77,11 +79,14 @@ def read_side(name: str, stored: StoredRun, group_by: str | None = None) -> Comp
     "Read a stored run once, from its first line to its last."
     results = list[Result]()
     facts = list[LineFacts]()
+    copies = Counter[str]()
     stopped = False
     has_groups = False
     for place, (offset, line) in enumerate(stored):
-        results.append(_result(place, line))
-        facts.append(_facts(offset, line, group_by))
+        result = _result(place, line)
+        copies[result.id] += 1
+        results.append(result)
+        facts.append(_facts(offset, copies[result.id], line, group_by))
         if line["error"] == STOPPED:
             stopped = True
         if group_by is not None and follow(line["metadata"], group_by):
@@ -106,8 +111,9 @@ def side_counts(run: ComparedRun, paired: Sequence[Result]) -> dict[str, Any]:
 # %% ../../nbs/api/outputs/sides.ipynb #09d939bd
 def _answer(run: ComparedRun, result: Result) -> dict[str, Any]:
     "One side of a changed pair, read again from the file."
-    offset = run.facts[result.place].offset
-    line = run.stored.line_at(offset)
+    facts = run.facts[result.place]
+    line = run.stored.line_at(facts.offset)
+    passages = [{key: passage[key] for key in ("title", "text", "source")} for passage in line["passages"]]
     return {
         "id": line["id"],
         "answer": line["answer"],
@@ -117,6 +123,9 @@ def _answer(run: ComparedRun, result: Result) -> dict[str, Any]:
         "outcome": result.outcome,
         "cause": result.cause,
         "summary": line["diagnosis"]["summary"],
+        "copy": facts.copy,
+        "gold": line["gold"],
+        "passages": passages,
     }
 
 

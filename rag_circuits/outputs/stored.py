@@ -75,6 +75,12 @@ class _Span(_Shape):
     expected: str | None
 
 
+class _Passage(_Shape):
+    title: str
+    text: str
+    source: str | None
+
+
 class _Diagnosis(_Shape):
     summary: str
     evidence_found: bool | None
@@ -108,6 +114,7 @@ class _Explained(_Record):
     risk: float
     risk_details: _Risk
     diagnosis: _Diagnosis
+    passages: list[_Passage]
 
 
 def _parse(text: bytes, where: str) -> Line:

@@ -4,14 +4,14 @@
 
 # %% auto #0
 __all__ = ['ACTIONS', 'headline', 'advice_for', 'actions_for', 'document', 'blamed_document', 'stale_document', 'Action',
-           'Overview', 'group_of', 'require_field', 'Groups', 'overview_html']
+           'RankCredit', 'Overview', 'group_of', 'require_field', 'Groups', 'overview_html']
 
 # %% ../../nbs/api/viewer/overview.ipynb #d1b31c5c
 import json
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from markupsafe import Markup
 
@@ -22,10 +22,8 @@ from ..core.own_prompts import sent_passages
 from ..core.text import counted
 from ..logs.columns import follow
 from ..stats.changes import Change, Result, group_change
+from .shown import ShownAnswer
 from .templates import render
-
-if TYPE_CHECKING:
-    from rag_circuits.explainer.explanation import Explanation
 
 # %% ../../nbs/api/viewer/overview.ipynb #5ad86f92
 ACTIONS = {
@@ -177,26 +175,22 @@ def document(passage: Passage) -> str:
     return text
 
 
-def blamed_document(why: "Explanation") -> str | None:
+def blamed_document(shown: ShownAnswer) -> str | None:
     "The document that is blamed for this answer, if any is."
-    passage = why.diagnosis.finding.passage
-    return None if passage is None else document(why.example.passages[passage])
+    passage = shown.diagnosis.finding.passage
+    return None if passage is None else document(shown.example.passages[passage])
 
 
-def stale_document(why: "Explanation") -> str | None:
-    "The document that misled this answer in a conflict, or else the older of two that disagree."
-    finding = why.diagnosis.finding
-    if finding.cause == "conflict" and finding.passage is not None:
-        return blamed_document(why)
-    if finding.conflict is None or finding.conflict.stale is None:
-        return None
-    return document(why.example.passages[finding.conflict.stale])
+def stale_document(shown: ShownAnswer) -> str | None:
+    "The document that looks out of date beside another of this answer's, if any does."
+    passage = shown.stale_passage
+    return None if passage is None else document(shown.example.passages[passage])
 
-
-def _result(why: "Explanation", place: int) -> Result:
-    example = why.example
+# %% ../../nbs/api/viewer/overview.ipynb #9c9691b2
+def _result(shown: ShownAnswer, place: int) -> Result:
+    example = shown.example
     return Result(
-        place, example.id, example.question, why.outcome, why.verdict, why.cause, bool(example.golds)
+        place, example.id, example.question, shown.outcome, shown.verdict, shown.cause, bool(example.golds)
     )
 
 
@@ -209,7 +203,49 @@ class Action:
     advice: str
     count: int
 
-# %% ../../nbs/api/viewer/overview.ipynb #fa063af4
+
+def _ranked_actions(called: Counter[str], stale: Counter[str], retrieved: Counter[str]) -> list[Action]:
+    actions = []
+    for key, (title, advice) in ACTIONS.items():
+        if called[key]:
+            actions.append(Action(key, title, advice, called[key]))
+
+    for name, count in stale.most_common(_DOCUMENTS):
+        among = f"{count:,} of the {retrieved[name]:,} answers that retrieved it"
+        advice = f"It looks out of date: another passage contradicts it in {among}."
+        actions.append(Action(f"document:{name}", f"Review “{name}”", advice, count))
+    return sorted(actions, key=lambda action: -action.count)
+
+# %% ../../nbs/api/viewer/overview.ipynb #b26d330f
+class RankCredit:
+    "Running sums of the passages' shares, by their rank."
+
+    def __init__(self) -> None:
+        self._passages = Counter[int]()
+        self._shares = defaultdict[int, float](float)
+        self._had_the_most = Counter[int]()
+
+    def add(self, example: Example, shares: Sequence[float]) -> None:
+        "Count the passages of one answer."
+        most = max(shares, default=0)
+        credited = zip(sent_passages(example), shares, strict=True)
+        for place, (passage, share) in enumerate(credited, 1):
+            if not passage.text and example.passages[place - 1].text:  # it never reached the model
+                continue
+            rank = place if passage.rank is None else passage.rank
+            self._passages[rank] += 1
+            self._shares[rank] += share
+            if share == most and most > 0:
+                self._had_the_most[rank] += 1
+
+    def rows(self) -> list[tuple[int, int, float, int]]:
+        "Each rank, its passages, their mean share, and how often one had the most credit."
+        rows = []
+        for rank, count in sorted(self._passages.items()):
+            rows.append((rank, count, self._shares[rank] / count, self._had_the_most[rank]))
+        return rows
+
+# %% ../../nbs/api/viewer/overview.ipynb #2e74bfbb
 class Overview:
     "Running counts of the causes, actions and documents of some answers."
 
@@ -223,47 +259,34 @@ class Overview:
         self.retrieved = Counter[str]()
         self.verdicts = Counter[str]()
         self.stale = Counter[str]()
-        self._ranks: defaultdict[int, defaultdict[str, float]] = defaultdict(lambda: defaultdict(float))
+        self._ranks = RankCredit()
 
-    def add(self, why: "Explanation") -> None:
+    def add(self, shown: ShownAnswer) -> None:
         "Count one answer."
         self.totals.update(
             answers=1,
-            answered=int(_result(why, 0).answered),
-            graded=int(why.correct is not None),
-            wrong=int(why.correct is False),
-            ours=int(why.example.answer is None),
-            traced=int(why.traced),
+            answered=int(_result(shown, 0).answered),
+            graded=int(shown.grade in ("correct", "wrong")),
+            wrong=int(shown.grade == "wrong"),
+            ours=int(shown.example.answer is None),
+            traced=int(shown.trace is not None),
         )
-        self.outcomes[why.outcome] += 1
-        if why.outcome == "flagged":
-            self.flagged[why.cause] += 1
-        self.causes[why.cause] += 1
-        self.called.update(actions_for(why.diagnosis))
-        self.verdicts[why.verdict] += 1
+        self.outcomes[shown.outcome] += 1
+        if shown.outcome == "flagged":
+            self.flagged[shown.cause] += 1
+        self.causes[shown.cause] += 1
+        self.called.update(actions_for(shown.diagnosis))
+        self.verdicts[shown.verdict] += 1
 
-        blamed = blamed_document(why)
+        blamed = blamed_document(shown)
         if blamed:
             self.blamed[blamed] += 1
-        stale = stale_document(why)
+        stale = stale_document(shown)
         if stale:
             self.stale[stale] += 1
-        self.retrieved.update({document(passage) for passage in why.example.passages})
-        if why.credit is not None:
-            self._add_shares(why.example, why.credit.shares.passages)
-
-    def _add_shares(self, example: Example, shares: Sequence[float]) -> None:
-        most = max(shares, default=0)
-        credited = zip(sent_passages(example), shares, strict=True)
-        for place, (passage, share) in enumerate(credited, 1):
-            if not passage.text and example.passages[place - 1].text:  # it never reached the model
-                continue
-            rank = place if passage.rank is None else passage.rank
-            sums = self._ranks[rank]
-            sums["passages"] += 1
-            sums["share"] += share
-            if share == most and most > 0:
-                sums["top"] += 1
+        self.retrieved.update({document(passage) for passage in shown.example.passages})
+        if shown.trace is not None:
+            self._ranks.add(shown.example, shown.trace.credit.shares.passages)
 
     @property
     def judged(self) -> int:
@@ -292,16 +315,7 @@ class Overview:
 
     def actions(self) -> list[Action]:
         "The actions, commonest first. Each of the most-blamed stale documents gets its own."
-        actions = []
-        for key, (title, advice) in ACTIONS.items():
-            if self.called[key]:
-                actions.append(Action(key, title, advice, self.called[key]))
-
-        for name, count in self.stale.most_common(_DOCUMENTS):
-            among = f"{count:,} of the {self.retrieved[name]:,} answers that retrieved it"
-            advice = f"It looks out of date: another passage contradicts it in {among}."
-            actions.append(Action(f"document:{name}", f"Review “{name}”", advice, count))
-        return sorted(actions, key=lambda action: -action.count)
+        return _ranked_actions(self.called, self.stale, self.retrieved)
 
     def by_verdict(self) -> list[tuple[str, int]]:
         "Each verdict that was given, and how often."
@@ -312,12 +326,8 @@ class Overview:
         return [(cause, self.causes[cause]) for cause in CAUSES if self.causes[cause]]
 
     def by_rank(self) -> list[tuple[int, int, float, int]]:
-        "Each retrieval rank, its passages, their mean share, and how often one had the most credit."
-        rows = []
-        for rank, sums in sorted(self._ranks.items()):
-            mean_share = sums["share"] / sums["passages"]
-            rows.append((rank, int(sums["passages"]), mean_share, int(sums["top"])))
-        return rows
+        "The credit by retrieval rank, as `RankCredit.rows` gives it."
+        return self._ranks.rows()
 
 # %% ../../nbs/api/viewer/overview.ipynb #c9f89797
 def group_of(metadata: Mapping[str, Any], field: str) -> str:
@@ -349,6 +359,7 @@ def require_field(examples: Iterable[Example], field: str) -> None:
 _DOCUMENTS = 8
 _RANKS = 10
 _GROUPS = 20
+_GROUP_ACTIONS = 2
 
 
 class Groups:
@@ -360,15 +371,15 @@ class Groups:
         self.each = defaultdict[str, Overview](Overview)
         self._results = defaultdict[str, list[Result]](list)
 
-    def add(self, why: "Explanation") -> str | None:
+    def add(self, shown: ShownAnswer) -> str | None:
         "Count one answer, and return its group."
-        self.whole.add(why)
+        self.whole.add(shown)
         if self.field is None:
             return None
-        name = group_of(why.example.metadata, self.field)
-        self.each[name].add(why)
+        name = group_of(shown.example.metadata, self.field)
+        self.each[name].add(shown)
         place = self.whole.totals["answers"]
-        self._results[name].append(_result(why, place))
+        self._results[name].append(_result(shown, place))
         return name
 
     def largest(self) -> list[str]:
@@ -392,7 +403,7 @@ def _panels(overview: Overview, group: str | None = None) -> Markup:
     mean_shares = [share for _, _, share, _ in ranks]
     return render(
         "panels",
-        own=overview,
+        overview=overview,
         actions=overview.actions(),
         ranks=ranks,
         causes=CAUSES,
@@ -407,4 +418,4 @@ def overview_html(groups: Groups) -> Markup:
     "Draw the top of a report; it is empty if no answer was explained."
     if not groups.whole.causes:
         return Markup()
-    return render("overview", groups=groups, panels=_panels, causes=CAUSES)
+    return render("overview", groups=groups, panels=_panels, causes=CAUSES, first_actions=_GROUP_ACTIONS)

@@ -14,7 +14,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from shutil import copyfileobj
 from tempfile import TemporaryFile
-from typing import IO, TYPE_CHECKING, Any
+from typing import IO, Any
 
 from markupsafe import Markup
 
@@ -23,11 +23,10 @@ from ..core.findings import CAUSES
 from ..core.resources import atomic_write
 from ..runs.executors import chunked
 from .card import card_html, key_html
+from .markdown import without_emphasis
 from .overview import Groups, actions_for, blamed_document, overview_html, stale_document
+from .shown import ShownAnswer
 from .templates import render, script, script_json, style, template
-
-if TYPE_CHECKING:
-    from rag_circuits.explainer.explanation import Explanation
 
 # %% ../../nbs/api/viewer/page.ipynb #e0f40813
 _UNEXPLAINED = template("""\
@@ -36,13 +35,16 @@ _UNEXPLAINED = template("""\
 {{ verdict|verdict }}</div><p class="rcx-text">{{ item.error }}</p></section>""")
 
 # %% ../../nbs/api/viewer/page.ipynb #f93497aa
-def _diagnosed(why: "Explanation") -> dict[str, Any]:
-    cause = why.cause
-    risk = why.diagnosis.risk
-    documents = filter(None, [blamed_document(why), stale_document(why)])
-    tags = [f"cause:{cause}", *actions_for(why.diagnosis)]
+_LISTED = 120  # characters of an answer that its row holds
+
+
+def _diagnosed(shown: ShownAnswer) -> dict[str, Any]:
+    cause = shown.cause
+    risk = shown.diagnosis.risk
+    documents = filter(None, [blamed_document(shown), stale_document(shown)])
+    tags = [f"cause:{cause}", *actions_for(shown.diagnosis)]
     tags += [f"document:{name}" for name in dict.fromkeys(documents)]
-    if why.outcome == "flagged":
+    if shown.outcome == "flagged":
         tags.append("flagged")
     return {
         "cause": CAUSES[cause],
@@ -52,7 +54,7 @@ def _diagnosed(why: "Explanation") -> dict[str, Any]:
     }
 
 
-def _row(item: "Explanation | Failure") -> dict[str, Any]:
+def _row(item: ShownAnswer | Failure) -> dict[str, Any]:
     "What the page's list shows of one answer, and sorts and filters it by."
     if isinstance(item, Failure):
         question = item.question or "Unreadable record"
@@ -62,13 +64,10 @@ def _row(item: "Explanation | Failure") -> dict[str, Any]:
     row: dict[str, Any] = {
         "id": item.example.id,
         "question": item.example.question,
-        "answer": item.answer[:120],
-        "verdict": [item.verdict],
+        "answer": without_emphasis(item.answer, 0, _LISTED),
+        "verdict": item.badges,
     }
-    if item.grade:
-        row["verdict"].append(item.grade)
-
-    shares = () if item.credit is None else item.credit.shares.passages
+    shares = () if item.trace is None else item.trace.credit.shares.passages
     if any(shares):
         largest = max(shares)
         row["top"] = shares.index(largest) + 1
@@ -91,7 +90,7 @@ def _fields(value: Any, name: str = "") -> Iterator[tuple[str, str]]:
         yield name, str(value)
 
 
-def _searched(item: "Explanation | Failure") -> tuple[str, list[tuple[str, str]]]:
+def _searched(item: ShownAnswer | Failure) -> tuple[str, list[tuple[str, str]]]:
     "The text that a search looks in beyond the row, and the fields."
     if isinstance(item, Failure):
         return item.error, []
@@ -122,7 +121,7 @@ def _packed(kind: bytes, first: int, content: bytes) -> bytes:
     # A browser reads plain text faster than the inside of a script element.
     return b'<div hidden class="%b" data-first="%d">%b</div>\n' % (kind, first, packed)
 
-
+# %% ../../nbs/api/viewer/page.ipynb #0edd05f2
 class _Summary:
     "Draws each answer's card, and keeps the counts for the top of the page."
 
@@ -133,7 +132,7 @@ class _Summary:
         self.total = 0
         self.key = Markup()
         self.counts = Counter[str]()
-        self.most_risk = (False, -1.0)  # whether it is calibrated, and the risk
+        self.most_risk = (False, False, -1.0)  # whether it is flagged, whether it is calibrated, and the risk
         self.riskiest = (0, b"")  # that answer's place and card
 
     def _add_row(self, row: Mapping[str, Any]) -> None:
@@ -142,7 +141,7 @@ class _Summary:
         self.total += 1
         self.counts.update(row["verdict"])
 
-    def render(self, item: "Explanation | Failure") -> tuple[bytes, object]:
+    def render(self, item: ShownAnswer | Failure) -> tuple[bytes, object]:
         "Count one answer, and return its card and what a search looks in."
         row = _row(item)
         searched = _searched(item)
@@ -160,19 +159,19 @@ class _Summary:
             html = _UNEXPLAINED.render(item=item, anchor=anchor, verdict=row["verdict"][0])
             return _bytes(html), searched
 
-        self.counts.update(stand_in=item.traced and item.stand_in, noted=bool(item.notes))
-        is_first_traced = item.traced and self.groups.whole.totals["traced"] == 1
+        self.counts.update(stand_in=bool(item.trace and item.trace.stand_in), noted=bool(item.notes))
+        is_first_traced = item.trace is not None and self.groups.whole.totals["traced"] == 1
         if is_first_traced or not self.key:  # only a traced answer can name the model and the method
-            self.key = key_html(item)
+            self.key = key_html(item.trace)
 
         card = _bytes(card_html(item, anchor=anchor))
-        risk = (row["calibrated"], row["risk"])
+        risk = (item.outcome == "flagged", row["calibrated"], row["risk"])
         if risk > self.most_risk:
             self.most_risk = risk
             self.riskiest = (self.total - 1, card)
         return card, searched
 
-# %% ../../nbs/api/viewer/page.ipynb #0edd05f2
+# %% ../../nbs/api/viewer/page.ipynb #94c6c5c0
 def _write_cards(file: IO[bytes], rendered: Iterable[tuple[bytes, object]]) -> None:
     "Write the cards in blocks, each followed by what a search looks in."
     for number, block in enumerate(chunked(rendered, _BLOCK)):
@@ -208,7 +207,7 @@ def _top(summary: _Summary, title: str, code: bytes) -> bytes:
 
 def write_report(
     path: str | Path,
-    items: Iterable["Explanation | Failure"],  # made with one model and method, which the page names once
+    items: Iterable[ShownAnswer | Failure],  # made with one model and method, which the page names once
     *,
     title: str,  # what was explained, such as the log's name
     group_by: str | None = None,  # a field of the records, to split the overview by
@@ -216,7 +215,7 @@ def write_report(
     "Write a self-contained HTML report, atomically."
     folder = Path(path).parent
     folder.mkdir(parents=True, exist_ok=True)
-    code = _bytes(script("d3.min", "card", "list"))
+    code = _bytes(script("d3.min", "circuit", "card", "address", "list"))
 
     with TemporaryFile(dir=folder) as cards, TemporaryFile(dir=folder) as rows:
         summary = _Summary(rows, group_by)

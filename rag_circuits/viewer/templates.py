@@ -16,7 +16,7 @@ from markupsafe import Markup
 
 from ..core.resources import bundled
 from ..core.text import counted
-from .markdown import visible
+from .markdown import visible, without_emphasis
 
 # %% ../../nbs/api/viewer/templates.ipynb #2453c5be
 def _visible(value: Any) -> Any:
@@ -58,7 +58,14 @@ _JINJA = Environment(
     undefined=StrictUndefined,
     finalize=_visible,
 )
-_JINJA.filters.update(signed=_signed, logits=_logits, measured=_measured, verdict=_verdict, counted=counted)
+_JINJA.filters.update(
+    plain=without_emphasis,
+    signed=_signed,
+    logits=_logits,
+    measured=_measured,
+    verdict=_verdict,
+    counted=counted,
+)
 
 
 def template(source: str) -> Template:

@@ -221,7 +221,7 @@ def test_the_overview_ranks_actions_and_counts_documents(tiny_chat):
     )
     overview = Overview()
     for why in found:
-        overview.add(why)
+        overview.add(why.shown())
     counts = [(action.key, action.count) for action in overview.actions()]
     assert counts == [("rerank", 3), ("empty", 1), ("citations", 1)]  # a distractor is not a faulty document
     assert (overview.retrieved["b"], overview.blamed["b"]) == (4, 3)

@@ -176,7 +176,7 @@ def test_the_flagged_share_is_of_the_checked_answers(chat_tokenizer):
     overview = Overview()
     assert not flagged_gate(overview, 3, 1).passed
     for cause in (BAD, GOOD, GOOD, "refused", "unknown"):
-        overview.add(known(chat_tokenizer, "q", cause))
+        overview.add(known(chat_tokenizer, "q", cause).shown())
     assert [flagged_gate(overview, 6, limit, 0.5).passed for limit in (0.24, 0.25)] == [False, True]
     assert "leaves out 2 records" in flagged_gate(overview, 6, 0).reason
     assert overview.headline == "In 1 of 4 answers (25%), the model contradicted a passage."

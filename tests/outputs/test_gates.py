@@ -259,7 +259,7 @@ def test_a_group_is_no_better_for_having_no_gold_answers(other):
 )
 def test_each_fault_has_its_advice(answer, cause, action):
     overview = Overview()
-    overview.add(answer("q", cause))
+    overview.add(answer("q", cause).shown())
     assert [(advice.key, advice.count) for advice in overview.actions()] == [(action, 1)]
     assert overview.headline.startswith("In 1 of 1") and "no clear cause" not in overview.headline
 
@@ -274,40 +274,15 @@ def test_an_older_document_is_named_though_the_answer_is_sound(answer):
     assert read_lines("out")[0]["outcome"] == "sound"
 
 
-def test_untraced_answers_are_written_and_compared(answer, monkeypatch):
-    monkeypatch.setattr("rag_circuits.viewer.page.card_html", lambda *_, **__: "")
-    monkeypatch.setattr("rag_circuits.viewer.page.key_html", lambda why: f"traced: {why.traced}")
+def test_untraced_answers_are_written_and_compared(answer):
     why = answer("a")
-    kept = [
-        "example",
-        "answer",
-        "response",
-        "correct",
-        "cut_off",
-        "diagnosis",
-        "outcome",
-        "verdict",
-        "cause",
-        "grade",
-        "notes",
-    ]
-    untraced = SimpleNamespace(
-        **{name: getattr(why, name) for name in kept},
-        traced=False,
-        credit=None,
-        graph=None,
-        regions={},
-        metrics={},
-        sentences=(),
-        passages=[replace(passage, share=None, credit=None, sentences=()) for passage in why.passages],
-        info={"prompt": "short"},
-    )
+    untraced = replace(why, credit=None, graph=None, info={"prompt": "short"})
     Explanations([untraced, answer("b", BAD)]).save("new", export="json")
     first, second = read_lines("new")
     assert (first["traced"], first["model"], first["graph_file"]) == (False, None, None)
     assert second["traced"] and second["graph_file"]
     page = Path("new/report.html").read_text("utf-8")
-    assert "only the 1 traced answer" in page and "traced: True" in page
+    assert "only the 1 traced answer" in page and "me/toy" in page
     Explanations([why, answer("b", BAD)]).save("old")
     assert rc.compare("old", "new").notes == []
 

@@ -2,9 +2,16 @@
 
 from dataclasses import dataclass, replace
 
+import numpy as np
+
+from rag_circuits.core.credit import Credit
 from rag_circuits.core.diagram import CircuitEdge, CircuitNode, Diagram, Place
 from rag_circuits.core.errors import InputError
 from rag_circuits.core.example import Example, Passage
+from rag_circuits.core.findings import Check, Diagnosis, Evidence, Finding, Judged, Risk, Span
+from rag_circuits.models.prompts import build_prompt
+from rag_circuits.viewer.shown import ShownAnswer, ShownTrace
+from rag_circuits.viewer.words import passage_sentences
 
 QUESTION = "How many days of leave can I carry over in the UK?"
 PASSAGES = (
@@ -111,3 +118,36 @@ class FakeCircuit:
             for edge in self.diagram.edges
         )
         return replace(self, diagram=replace(self.diagram, nodes=nodes, edges=edges))
+
+
+def explained(tokenizer):
+    "The viewer's data for the answer: invented credits, two stretches of wrong words, and the diagram."
+    prompt = build_prompt(tokenizer, EXAMPLE)
+    values = np.random.default_rng(0).normal(size=len(prompt)) ** 5
+    zeros = np.zeros(len(prompt))
+    credit = Credit(prompt, values.sum(), values, zeros, zeros)
+    words = [passage_sentences(credit, number, passage) for number, passage in enumerate(PASSAGES)]
+    info = {"model": "me/toy", "revision": "abc", "dtype": "float32", "device": "cpu", "prompt": "short"}
+    trace = ShownTrace(
+        credit=credit, words=words, sources=None, graph=None, metrics={}, info=info, stand_in=True
+    )
+
+    wrong = NODES[0].place
+    evidence = Evidence(1, 26, len(PASSAGES[1].text), PASSAGES[1].text[26:])
+    spans = (
+        Span(wrong.start, wrong.end, "10** days", "contradicted", evidence, "5 days"),
+        Span(34, 39, "leave", "unsupported"),
+    )
+    judged = (Judged(0, len(ANSWER), "contradicted", 0.9),)
+    check = Check("contradicted", 0.9, judged, spans)
+    finding = Finding("distractor", "It says “10** days”, where [2] says “5 days”.", passage=0)
+    return ShownAnswer(
+        example=EXAMPLE,
+        answer=ANSWER,
+        response=ANSWER,
+        diagnosis=Diagnosis(finding, Risk.of(check, judged), check),
+        outcome="flagged",
+        judged=judged,
+        trace=trace,
+        diagram=replace(DIAGRAM, stand_in=True),
+    )

@@ -13,6 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rag_circuits.core.credit import Credit, answer_sentences
+from rag_circuits.core.diagram import Place
 from rag_circuits.core.errors import Failure
 from rag_circuits.core.example import Example, Passage
 from rag_circuits.core.findings import Check, Diagnosis, Evidence, Finding, Judged, Risk, Span
@@ -22,11 +23,16 @@ from rag_circuits.explainer.explanation import Explanation
 from rag_circuits.models.prompts import build_prompt
 from rag_circuits.report.style import CORRECT, WRONG
 from rag_circuits.tracing.method import Method
-from rag_circuits.tracing.structure import SIX
-from rag_circuits.viewer.card import STYLE, card_html, sketch
+from rag_circuits.tracing.structure import SIX, graph_metrics
+from rag_circuits.viewer.card import card_html
+from rag_circuits.viewer.marks import Mark, marked
 from rag_circuits.viewer.page import write_report
-from rag_circuits.viewer.words import passage_words, words_at
+from rag_circuits.viewer.shading import shaded
+from rag_circuits.viewer.sketch import sketch
+from rag_circuits.viewer.templates import style
+from rag_circuits.viewer.words import CreditedWord, passage_words, words_at
 
+STYLE = style("card", "circuit", "widget")
 INFO = {"model": "me/toy", "revision": "abc", "dtype": "float32", "device": "cpu", "prompt": "short"}
 AWKWARD = [
     '<script>alert(1)</script> <b>bold</b> &amp; "quoted" \'',
@@ -91,7 +97,7 @@ def make_card(chat_tokenizer):
             Finding("none", "No problem found."), risk, Check(verdict, 0.5, (judged,), spans)
         )
         found |= {"info": graph.info, "judged": (judged,) * len(risk.sentences)}
-        return Explanation(example=example, answer=answer, response=answer, cut_off=cut_off, **found)
+        return Explanation(example=example, answer=answer, response=answer, cut_off=cut_off, **found).shown()
 
     return make
 
@@ -181,8 +187,10 @@ def test_a_card_says_what_it_is_and_is_not(make_card):
 
 def test_an_empty_graph_has_undefined_metrics(make_card):
     card = make_card()
-    empty = card.graph.with_edges(card.graph.edges[:0])
-    page = Page(card_html(replace(card, graph=empty)))
+    empty = card.trace.graph.with_edges(card.trace.graph.edges[:0])
+    page = Page(
+        card_html(replace(card, trace=replace(card.trace, graph=empty, metrics=graph_metrics(empty))))
+    )
     assert '"graph":null' in page.texts("script")[0] and all(
         "undefined" in text for text in page.texts("rcx-metric")
     )
@@ -213,15 +221,29 @@ def test_the_report_lists_every_record_and_fetches_nothing(make_card, tmp_path):
         (["supported", "wrong"], 2),
     ]
     assert "not JSON" in page.texts("rcx-failed")[0] and not re.search(r"<link|src=|url\(|@import", html)
-    assert html.count(STYLE) == html.count("from memory") == 1
+    assert html.count("<style>") == html.count("from memory") == 1
 
 
 def test_the_style_sheet_reaches_nothing_outside_the_card():
-    selectors = re.findall(r"([^{}]+)\{", re.sub(r"\(.*?\)|</?style>", "", str(STYLE)))
-    assert all(part.split()[0] == ".rcx" for selector in selectors for part in selector.split(","))
+    selectors = re.findall(r"([^{}]+)\{", re.sub(r"@container.*|\(.*?\)|</?style>", "", str(STYLE)))
+    assert all(re.match(r"\s*\.rcx[ .:]", part) for selector in selectors for part in selector.split(","))
     assert f"--correct: {CORRECT}; --wrong: {WRONG}" in STYLE
 
 
 def test_the_view_loads_no_torch():
     code = "import sys, rag_circuits.viewer.page; sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_marks_follow_their_words_where_the_model_read_another_form():
+    words = [CreditedWord("Cancel", 0.0), CreditedWord(" 30", 0.5), CreditedWord(" days", 0.1)]
+    marks = [Mark(Place("text", 9, 16, 0), "source", 1), Mark(Place("text", 17, 22, 0), "cue", 2)]
+    page = Page(shaded("Cancel:  30 days ahead", [words], 0.5, marks))
+    assert "".join(element["text"] for element in page.elements if "data-mark" in element) == "30 days"
+
+
+def test_overlapping_marks_keep_the_text_whole():
+    marks = [Mark(Place("text", 0, 5), "source", 1), Mark(Place("text", 3, 9), "cue", 2)]
+    page = Page(marked("a <b> & c", marks))
+    pieces = [(element["text"], element["data-nodes"]) for element in page.elements]
+    assert pieces == [("a <", "1"), ("b>", "1 2"), (" & c", "2")]

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rag_circuits.viewer.markdown import answer_html
+from rag_circuits.viewer.markdown import answer_html, without_emphasis
 
 
 @pytest.mark.parametrize(
@@ -74,3 +74,23 @@ def test_nothing_is_hidden_and_nothing_acts(text):
     shown, typed = unescape(re.sub("<[^>]*>", "", html)), text
     if "<pre>" not in html:  # a block of code does not show its language
         assert [*filter(str.isalnum, shown)] == [*filter(str.isalnum, typed)]
+
+
+@pytest.mark.parametrize(
+    ("text", "quoted", "plain"),
+    [
+        ("It takes **60** days.", "60** days", "60 days"),
+        ("It takes *sixty* or `60` ~~days~~.", "sixty* or `60` ~~days", "sixty or 60 days"),
+        ("It takes __60 long__ days.", "long__ days", "long days"),
+        ("需要**60天**以内。", "60天**以内", "60天以内"),
+        ("It is 2**3**2, or **512** in all.", "2**3**2, or **512", "2**3**2, or 512"),
+        ("Set `a**b` in my_file_name.", "a**b` in my_file_name", "a**b in my_file_name"),
+    ],
+)
+def test_quoted_words_lose_their_markup_and_keep_their_own_signs(text, quoted, plain):
+    start = text.index(quoted)
+    assert without_emphasis(text, start, start + len(quoted)) == plain
+
+
+def test_bold_is_rendered_in_a_script_without_spaces():
+    assert "<strong>60天</strong>" in answer_html("需要**60天**以内。")

@@ -1,11 +1,11 @@
 """The report and a notebook's output, in Chromium."""
 
 import csv
-import shutil
+from dataclasses import replace
 
 import pytest
 from known_answers import known
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 import rag_circuits as rc
 from rag_circuits.outputs.files import Explanations
@@ -32,25 +32,6 @@ def found(tiny_chat):
     return rc.explain_log(tiny_chat, [record | {"passages": PASSAGES} for record in LOG])
 
 
-@pytest.fixture(scope="module")
-def browser():
-    paths = map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])
-    with sync_playwright() as playwright:
-        offline = ["--host-resolver-rules=MAP * ~NOTFOUND"]
-        yield playwright.chromium.launch(executable_path=next(filter(None, paths), None), args=offline)
-
-
-@pytest.fixture
-def page(browser):
-    page, trouble = browser.new_page(), []
-    page.on("pageerror", trouble.append)
-    page.on("console", lambda message: message.type == "error" and trouble.append(message.text))
-    page.on("request", lambda request: request.url.endswith(".html") or trouble.append(request.url))
-    yield page
-    assert not trouble and page.title() != "run"
-    page.close()
-
-
 def shares(page):
     return page.locator(".rcx-passage .rcx-share b").all_inner_texts()
 
@@ -69,7 +50,7 @@ def test_a_reader_clicks_through_the_report(found, page, tmp_path, monkeypatch):
     found.save(tmp_path)
     page.goto((tmp_path / "report.html").as_uri())
     ids, why = page.locator("#list td:first-child"), found[0]
-    riskiest = sorted((found[i] for i in (0, 1, 3)), key=lambda own: -own.risk)
+    riskiest = sorted((found[i] for i in (0, 1, 3)), key=lambda why: (why.outcome != "flagged", -why.risk))
     expect(ids).to_have_text([*(own.example.id for own in riskiest), "d"])
     expect(page.locator("#list td:nth-child(5)")).to_have_text([*(f"{own.risk:.0%}" for own in riskiest), ""])
     for order in ("abcd", "dcba"):
@@ -84,6 +65,8 @@ def test_a_reader_clicks_through_the_report(found, page, tmp_path, monkeypatch):
     page.select_option("#verdict", "")
 
     page.locator("#list tr", has_text="Which river?").click()
+    expect(page.locator(".rcx-metric").first).to_be_hidden()
+    page.get_by_text("The whole answer's graph, and its metrics").click()
     expect(page.locator(".rcx-edge").first).to_be_attached()
     assert numbers(whole := shares(page)) == percent(passage.share for passage in why.passages)
     page.get_by_role("button", name="sentence 2").click()
@@ -112,14 +95,13 @@ def test_the_report_opens_before_its_cards_have_been_read(found, page, tmp_path,
     (tmp_path / "start.html").write_text(start, encoding="utf-8")
     page.goto((tmp_path / "start.html").as_uri())
     expect(page.locator("#list tbody tr")).to_have_count(4)
-    riskiest = max((found[i] for i in (0, 1, 3)), key=lambda own: own.risk)
+    riskiest = max((found[i] for i in (0, 1, 3)), key=lambda why: (why.outcome == "flagged", why.risk))
     expect(page.locator("#cards .rcx-question")).to_have_text(riskiest.example.question)
 
 
 def test_the_overview_narrows_the_list(found, page, tmp_path):
     found.save(tmp_path, group_by=HOSTILE)
     page.goto((tmp_path / "report.html").as_uri())
-    page.get_by_text("all the groups together").click()
     ids = page.locator("#list td:first-child")
     page.get_by_role("button", name="no problem found").first.click()
     expect(ids).to_have_count(int((found.to_frame()["cause"] == "none").sum()))
@@ -135,6 +117,8 @@ def test_a_notebooks_outputs_are_live_and_keep_text_as_text(found, page, tmp_pat
     outputs = found[0]._repr_html_() + found[3]._repr_html_() + found._repr_html_()
     (tmp_path / "notebook.html").write_text(f"<!doctype html><meta charset=utf-8>{outputs}", encoding="utf-8")
     page.goto((tmp_path / "notebook.html").as_uri())
+    for fold in page.locator(".rcx-whole > summary").all():
+        fold.click()
     expect(page.locator(".rcx-sketch > svg")).to_have_count(2)
     expect(page.locator(".rcx-question").nth(1)).to_have_text(HOSTILE)
     frame = page.frame_locator("iframe")
@@ -190,19 +174,92 @@ def test_search_covers_passages_causes_and_fields_and_any_field_filters(long_ans
     expect(rows).to_have_count(5)
 
 
-def test_the_address_names_the_open_answer_and_back_stays_in_the_report(long_answers, page):
+def test_a_click_on_the_answer_that_opened_by_itself_puts_its_id_in_the_address(long_answers, page):
+    rows, card = visit(page, long_answers)
+    assert page.url == long_answers
+    rows.first.click()
+    expect(page).to_have_url(f"{long_answers}#b%202")
+    page.goto(f"{long_answers}#answer-99")
+    expect(page.locator("#cards")).to_contain_text("no answer at #answer-99")
+    for name, number in [("answer-3", 3), ("b 2", 12), (f"{4:032x}", 5)]:
+        page.goto(f"{long_answers}#{name}")
+        expect(card).to_have_id(f"answer-{number}")
+
+
+def test_a_link_finds_its_answer_after_the_log_is_reordered(chat_tokenizer, page, tmp_path):
+    ids = ["answer-2", "what? 50% #1 é", "list", ""]
+    items = [known(chat_tokenizer, id) for id in ids]
+    Explanations(items).save(tmp_path)
+    rows, card = visit(page, (tmp_path / "report.html").as_uri())
+    links = []
+    for row in rows.all():
+        row.click()
+        links.append(page.url)
+    Explanations(items[::-1]).save(tmp_path)
+    page.reload()
+    for id, link in zip(ids, links, strict=True):
+        page.goto(link)
+        expect(card.locator(".rcx-question")).to_have_text(f"What about {id}?")
+
+
+def test_back_opens_only_answers_that_were_chosen(long_answers, page):
     rows, card = visit(page, long_answers)
     rows.last.click()
     page.get_by_role("button", name="Let the evidence reach the prompt").click()
-    for number, count in [(9, 3), (1, 12), (12, 12)]:
-        expect(card).to_have_id(f"answer-{number}")
-        expect(rows).to_have_count(count)
-        assert page.url == f"{long_answers}#answer-{number}"
-        page.go_back() if number != 12 else page.go_forward()
-    page.goto(f"{long_answers}#answer-99")
-    expect(page.locator("#cards")).to_contain_text("no answer at #answer-99")
-    page.goto(f"{long_answers}#b 2")
+    expect(card).to_have_id("answer-9")
+    page.go_back()
+    expect(card).to_have_id("answer-1")
+    expect(rows).to_have_count(12)
+    page.go_back()
+    expect(page.locator("#cards")).to_have_text("Choose an answer from the list.")
+    assert page.url == long_answers
+    page.go_forward()
+    expect(card).to_have_id("answer-1")
+
+
+def test_a_reload_keeps_the_search_the_filters_the_order_and_the_answer(long_answers, page):
+    rows, card = visit(page, long_answers)
+    page.fill("#search", "thumbs_down true")
+    expect(rows).to_have_count(2)
+    page.reload()
+    expect(rows).to_have_count(2)
+    page.select_option("#field", "user.thumbs_down")
+    page.select_option("#value", "true")
+    page.get_by_role("button", name="Risk").click()
+    rows.last.click()
+    page.reload()
+    expect(rows.locator("td:nth-child(5)")).to_have_text(["5%", "25%"])
+    expect(page.locator("#search")).to_have_value("thumbs_down true")
+    expect(page.locator("#value")).to_have_value("true")
+    expect(card).to_have_id("answer-6")
+
+
+def test_a_card_goes_when_the_search_no_longer_matches_it(long_answers, page):
+    rows, card = visit(page, long_answers)
+    rows.last.click()
+    page.fill("#search", "harbourmaster")
     expect(card).to_have_id("answer-12")
+    page.fill("#search", "no such words")
+    expect(page.locator("#cards")).to_have_text("No answer matches.")
+    page.go_back()
+    expect(card).to_have_id("answer-1")
+    expect(page.locator("#search")).to_have_value("")
+
+
+@pytest.mark.parametrize("plain", [0, 100])
+def test_an_answer_that_followed_a_stale_passage_is_first_and_marked(
+    chat_tokenizer, page, tmp_path, monkeypatch, plain
+):
+    monkeypatch.setattr(report, "_PLAIN", plain)
+    stale = known(chat_tokenizer, "stale", risk=0.01)
+    finding = replace(stale.diagnosis.finding, cause="conflict", passage=0)
+    stale = replace(stale, diagnosis=replace(stale.diagnosis, finding=finding))
+    Explanations([known(chat_tokenizer, "sound", risk=0.3), stale]).save(tmp_path)
+    rows, card = visit(page, (tmp_path / "report.html").as_uri())
+    expect(rows.first.locator(".rcx-verdict")).to_have_text(["supported", "flagged"])
+    expect(card).to_have_id("answer-2")
+    expect(card.locator("[data-verdict=flagged]")).to_be_visible()
+    expect(card.locator(".rcx-passage").first).to_contain_text("looks out of date")
 
 
 def test_an_action_lists_all_its_answers_riskiest_first(long_answers, page):
@@ -219,7 +276,7 @@ def test_a_card_opens_at_its_question_and_no_id_or_cause_is_cut(long_answers, pa
     rows, _ = visit(page, long_answers)
     page.evaluate("scrollTo(0, 1e5)")
     expect(page.locator(".rcx-question")).not_to_be_in_viewport()
-    rows.nth(4).dispatch_event("click")
+    rows.nth(3).dispatch_event("click")
     expect(page.locator("#answer-8 .rcx-question")).to_be_in_viewport(ratio=1)
     cells = rows.locator("td:is(:nth-child(1), :nth-child(4))")
     fits = """all => all.every(cell => getComputedStyle(cell.firstChild).overflow == "visible"
@@ -257,6 +314,7 @@ def test_dark_menus_and_a_phones_graph_can_be_read(long_answers, page):
     visit(page, long_answers, 390)
     for name in ("#verdict", "#verdict option"):
         expect(page.locator(name).first).to_have_css("background-color", "rgb(28, 32, 39)")
+    page.locator(".rcx-whole > summary").click()
     graph = page.locator(".rcx-sketch > svg")
     assert 11 * graph.evaluate("svg => svg.getScreenCTM().a") > 10.5
     swipe = """svg => ["touchstart", "touchmove"].every((type, i) => svg.dispatchEvent(new TouchEvent(type, {
@@ -282,4 +340,13 @@ def test_groups_get_their_difference_and_their_own_advice(chat_tokenizer, page, 
     expect(page.locator(".change")).to_contain_text(
         "v2 against v1. It looks better, but 2 questions are too few"
     )
-    expect(page.locator("summary", has_text="Check the model")).to_contain_text("for v1")
+    advice = page.get_by_text("Ask it to quote the passage").locator("visible=true")
+    expect(advice).to_have_count(2)  # for the whole log, and for v1
+    page.locator(".advised > div", has_text="for v1").get_by_role("button", name="Check the model").click()
+    page.reload()
+    expect(page.locator("#picked")).to_contain_text("v1: Check the model")
+    page.locator("#picked").click()
+    page.locator("#list tbody tr").nth(2).click()
+    assert page.url.endswith("#q0?copy=2")
+    page.reload()
+    expect(page.locator("#cards > section")).to_have_id("answer-3")

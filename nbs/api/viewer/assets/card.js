@@ -128,10 +128,12 @@ function drawGraph(box, graph) {
 }
 
 function enliven(element) {
-  const card = d3.select(element).attr("data-live", "");
-  if (card.select("script").empty()) return;
+  element.dataset.live = "";
+  enlivenCircuit(element);
+  if (!element.querySelector("script")) return;
+  const card = d3.select(element);
   const { choices, graph } = JSON.parse(card.select("script").text());
-  const light = graph ? drawGraph(card.select(".rcx-sketch").text(""), graph) : () => {};
+  let light; // set when the graph is first unfolded, since only then is its width known
   const controls = card.select(".rcx-controls").text("");
   const row = controls.append("div").attr("class", "rcx-row").style("flex-wrap", "wrap");
   const [sources, grain] = ["Sources of", "Shade by"].map((label) =>
@@ -141,16 +143,22 @@ function enliven(element) {
   const byToken = new Map(choices.filter((c) => c.kind === "token").map((choice) => [choice.span[0], choice]));
   const tokens = card.selectAll("[data-token]").datum(function () { return Number(this.dataset.token); });
   let chosen;
+  const within = (t) => t >= chosen.span[0] && t <= chosen.span[1];
+  const leadsToChosen = (position) => chosen.kind === "answer" || within(position + 1);
 
   function choose(choice) {
     chosen = choice === chosen ? choices[0] : choice;
-    const within = (t) => t >= chosen.span[0] && t <= chosen.span[1];
     showShares(card, chosen);
     summary.text(describe(card, chosen));
-    buttons.attr("aria-pressed", (own) => own === chosen);
+    buttons.attr("aria-pressed", (option) => option === chosen);
     tokens.classed("rcx-chosen", (t) => chosen.kind !== "answer" && within(t));
-    light((position) => chosen.kind === "answer" || within(position + 1));
+    light?.(leadsToChosen);
   }
+
+  card.select(".rcx-whole").on("toggle", () => {
+    if (graph) light ??= drawGraph(card.select(".rcx-sketch").text(""), graph);
+    light?.(leadsToChosen);
+  });
 
   buttons.text((_, i) => (i ? `sentence ${i}` : "the whole answer")).on("click", (_, choice) => choose(choice));
   if (byToken.size) {
@@ -169,7 +177,7 @@ function enliven(element) {
   const grains = grain.selectAll("button").data(["word", "sentence"]).join("button").text(String);
   const shadeBy = (unit) => {
     card.classed("rcx-by-sentence", unit === "sentence");
-    grains.attr("aria-pressed", (own) => own === unit);
+    grains.attr("aria-pressed", (option) => option === unit);
   };
   grains.on("click", (_, unit) => shadeBy(unit));
   shadeBy("word");
@@ -177,4 +185,4 @@ function enliven(element) {
 }
 
 // A notebook's cards. A report's are brought to life one at a time, as they are opened.
-document.querySelectorAll(".rcx > .rcx-card:not([data-live])").forEach(enliven);
+document.querySelectorAll(".rcx > .rcx-card:not([data-live], .rcx-alone)").forEach(enliven);

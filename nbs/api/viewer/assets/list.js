@@ -22,9 +22,10 @@ const risky = scored.filter((row) => row.risk >= 0).sort((a, b) => b.risk - a.ri
 risky.forEach((row, i) => (row.rank = i + 1));
 const riskOf = (row) => (row.risk < 0 ? "–" : !row.rank ? "" : calibrated ? `${Math.round(100 * row.risk)}%` : `#${row.rank}`);
 
-// What the list shows. Each entry of the browser's history holds one, so Back restores it.
-const START = { pick: -1, search: "", verdict: "", field: "", value: "", column: risky.length ? "risk" : "place", descending: risky.length > 0 };
-const state = { view: START, shown: PAGE, found: rows, chosen: undefined };
+const isFlagged = (row) => Number(row.tags?.includes("flagged") ?? false);
+
+// `opened` is the answer on show. It is also `chosen` if the reader picked it, and only then is it in the address.
+const state = { view: START, shown: PAGE, listed: rows, opened: undefined, chosen: undefined };
 
 function unpack(block) {
   if (block.localName === "noscript") return block.textContent;
@@ -56,23 +57,23 @@ const loadIndex = () => (index ??= wholeFile.then(() => Promise.all(blocks("sear
   });
 }))));
 const valuesOf = (row, field) => {
-  const own = row.fields.filter(([name]) => name === field).map(([, value]) => value);
-  return own.length ? own : ["(none)"];
+  const values = row.fields.filter(([name]) => name === field).map(([, value]) => value);
+  return values.length ? values : ["(none)"];
 };
 
 function say(message) {
-  state.chosen = undefined;
+  state.opened = undefined;
   drawRows();
   d3.select("#cards").text("").append("p").attr("class", "rcx-card").attr("role", "status").text(message);
 }
 
 async function open(row) {
-  state.chosen = row;
-  const needed = state.found.indexOf(row) + 1;
+  state.opened = row;
+  const needed = state.listed.indexOf(row) + 1;
   if (needed <= 5 * PAGE) state.shown = Math.max(state.shown, needed);
   drawRows();
   const card = await cardOf(row.place);
-  if (state.chosen !== row) return;
+  if (state.opened !== row) return;
   $("cards").replaceChildren(card);
   card.tabIndex = -1;
   if (!calibrated) d3.select(card).select(".rcx-rank").text(`Rank ${row.rank} of ${risky.length} in this log`);
@@ -86,60 +87,90 @@ function reveal(card) {
   if (top < 0 || top > 0.6 * innerHeight) card.scrollIntoView();
 }
 
+const openFirst = () => (state.listed.length ? open(state.listed[0]) : say("No answer matches."));
+
 // A report inside a notebook has no address of its own.
-function remember(row, how) {
-  if (location.protocol !== "about:") history[how](state.view, "", row ? `#answer-${row.place + 1}` : "#");
+function remember(how) {
+  if (location.protocol !== "about:") history[how](null, "", writeAddress(rows, state.view, state.chosen));
 }
 
 function drawValues({ field, value }) {
   const counts = new Map();
-  for (const row of field ? rows : []) for (const own of new Set(valuesOf(row, field))) counts.set(own, (counts.get(own) ?? 0) + 1);
+  for (const row of field ? rows : []) {
+    for (const name of new Set(valuesOf(row, field))) counts.set(name, (counts.get(name) ?? 0) + 1);
+  }
   d3.select("#value").property("hidden", !field).selectAll("option").data(["", ...[...counts.keys()].sort(byText)])
-    .join("option").attr("value", String).text((own) => (own ? `${own.slice(0, 80)} (${counts.get(own)})` : "any value"));
+    .join("option").attr("value", String).text((name) => (name ? `${name.slice(0, 80)} (${counts.get(name)})` : "any value"));
   $("value").value = value;
 }
 
+// `sort` is a column's name, after a "-" if it is in descending order.
+function comparer(sort) {
+  const column = sort.replace(/^-/, "");
+  if (!Object.hasOwn(COLUMNS, column)) return (a, b) => isFlagged(b) - isFlagged(a) || (b.risk ?? -2) - (a.risk ?? -2);
+  const direction = sort === column ? 1 : -1;
+  const blank = column === "cause" ? "" : -2;
+  const order = (a, b) => (typeof a === "number" ? a - b : byText(a, b));
+  return (a, b) => direction * order(a[column] ?? blank, b[column] ?? blank);
+}
+
+const pickOf = (button) => ({ tag: button.dataset.tag ?? "", group: button.dataset.group ?? "" });
+
+function drawPicked({ tag, group }) {
+  const button = picks.find((pick) => pickOf(pick).tag === tag && pickOf(pick).group === group);
+  const label = [group, tag && (button?.textContent ?? tag)].filter(Boolean).join(": ");
+  d3.select("#picked").property("hidden", !label).text(`${label} ✕`);
+}
+
+// Lists the answers of a view. It gives false if a later view has taken its place meanwhile.
 async function show(view) {
   state.view = view;
-  const { search, verdict, field, value, column, descending } = view;
+  const { tag, group, search, verdict, field, value, sort } = view;
   for (const name of ["search", "verdict", "field"]) if ($(name).value !== view[name]) $(name).value = view[name];
   if (search || field) await loadIndex();
-  if (state.view !== view) return;
+  if (state.view !== view) return false;
   drawValues(view);
+  drawPicked(view);
   const terms = search.toLowerCase().split(/\s+/).filter(Boolean);
-  const order = (a, b) => (typeof a === "number" ? a - b : byText(a, b));
-  const blank = column === "cause" ? "" : -2;
-  const { tag, group } = picks[view.pick]?.dataset ?? {};
-  d3.select("#picked").property("hidden", view.pick < 0).text(`${picks[view.pick]?.textContent} ✕`);
-  state.found = rows
-    .filter((row) => (!tag || row.tags?.includes(tag)) && (group === undefined || row.group === group))
-    .filter((row) => !verdict || row.verdict.includes(verdict) || row.tags?.includes("flagged") && verdict === "flagged")
-    .filter((row) => (!value || valuesOf(row, field).includes(value)) && terms.every((term) => row.text.includes(term)))
-    .sort((a, b) => (descending ? -1 : 1) * order(a[column] ?? blank, b[column] ?? blank));
+  state.listed = rows
+    .filter((row) => (!tag || row.tags?.includes(tag)) && (!group || row.group === group))
+    .filter((row) => !verdict || row.verdict.includes(verdict) || (verdict === "flagged" && isFlagged(row)))
+    .filter((row) => !field || !value || valuesOf(row, field).includes(value))
+    .filter((row) => terms.every((term) => row.text.includes(term)))
+    .sort(comparer(sort));
   state.shown = PAGE;
   $("list").scrollTop = 0;
   drawRows();
+  return true;
 }
 
-const change = (part) => show({ ...state.view, ...part });
+// Changes a filter or the order. An answer that is no longer listed gives way to the first that is.
+async function change(part) {
+  if (!(await show({ ...state.view, ...part }))) return;
+  const losesChoice = state.chosen && !state.listed.includes(state.chosen);
+  if (losesChoice) state.chosen = undefined;
+  remember(losesChoice ? "pushState" : "replaceState"); // so that Back returns to what was chosen
+  if (!state.listed.includes(state.opened)) await openFirst();
+}
+
 const focusList = () => document.querySelector('#list tr[tabindex="0"]')?.focus({ preventScroll: true });
 
 async function choose(row, how = "pushState") {
   if (row !== state.chosen) {
-    if (how === "pushState") remember(state.chosen, "replaceState");
-    remember(row, how);
+    state.chosen = row;
+    remember(how);
   }
   const card = await open(row);
   reveal(card);
   return card;
 }
 
-// Lists the answers behind one of the overview's buttons, riskiest first, whatever was searched for or sorted by.
-async function pick(number) {
-  remember(state.chosen, "replaceState");
-  await show({ ...START, pick: number });
-  remember(state.found[0], "pushState");
-  if (state.found.length) await open(state.found[0]);
+// Lists the answers behind one of the overview's buttons, whatever was searched for or sorted by.
+async function pick(button) {
+  await show({ ...START, ...pickOf(button) });
+  state.chosen = undefined;
+  remember("pushState");
+  await openFirst();
   $("panes").scrollIntoView();
   focusList();
 }
@@ -162,45 +193,44 @@ async function onKey(event, row) {
 }
 
 function drawRows() {
-  const { found, shown, chosen, view: { column, descending } } = state;
-  const listed = found.slice(0, shown);
-  const stop = listed.includes(chosen) ? chosen : listed[0];
-  d3.select("#list tbody").selectAll("tr").data(listed, (row) => row.place)
+  const { listed, shown, opened, view: { sort } } = state;
+  const drawn = listed.slice(0, shown);
+  const stop = drawn.includes(opened) ? opened : drawn[0];
+  d3.select("#list tbody").selectAll("tr").data(drawn, (row) => row.place)
     .join((fresh) => fresh.append("tr").each(fillRow).on("click", (_, row) => choose(row)).on("keydown", onKey))
-    .attr("aria-current", (row) => row === chosen).attr("tabindex", (row) => (row === stop ? 0 : -1));
-  d3.select("#list").selectAll("th").attr("aria-sort", (name) => (name === column ? (descending ? "descending" : "ascending") : null));
-  d3.select("#count").text(`${counted(found)} of ${counted(rows)}`);
-  d3.select("#more").property("hidden", shown >= found.length);
+    .attr("aria-current", (row) => row === opened).attr("tabindex", (row) => (row === stop ? 0 : -1));
+  d3.select("#list").selectAll("th").attr("aria-sort", (name) => (sort === name ? "ascending" : sort === `-${name}` ? "descending" : null));
+  d3.select("#count").text(`${counted(listed)} of ${counted(rows)}${sort ? "" : ", flagged first"}`);
+  d3.select("#more").property("hidden", shown >= listed.length);
 }
 
-// Opens what the address names: an answer by its place, as in #answer-3, or by its id.
-async function followAddress() {
-  await show({ ...START, ...history.state });
-  const name = location.hash.slice(1);
-  if (!name) return state.found.length ? open(state.found[0]) : say("There is no answer to show.");
-  const row = rows[/^answer-([1-9]\d*)$/.exec(name)?.[1] - 1]
-    ?? rows.find((own) => [encodeURI, encodeURIComponent].some((spell) => name === spell(own.id)));
+// Shows what the address names. Where that is no answer, a page that has just loaded opens its first, and Back opens none.
+async function followAddress({ loading }) {
+  const { view, named, name, row } = readAddress(rows, location.hash);
+  state.chosen = row;
+  if (!(await show(view))) return;
   if (row) return reveal(await open(row));
+  if (!named) return loading ? openFirst() : say("Choose an answer from the list.");
   say(`This report has no answer at #${name}. Choose one from the list.`);
   reveal($("cards"));
 }
 
 d3.select("#list thead tr").selectAll("th").data(Object.keys(COLUMNS)).join("th")
   .append("button").attr("class", "rcx-label").text((name) => COLUMNS[name])
-  .on("click", (_, column) => change({ column, descending: state.view.column === column && !state.view.descending }));
-const verdicts = new Set(rows.some((row) => row.tags?.includes("flagged")) ? ["flagged"] : []);
+  .on("click", (_, column) => change({ sort: state.view.sort === column ? `-${column}` : column }));
+const verdicts = new Set(rows.some(isFlagged) ? ["flagged"] : []);
 for (const row of rows) row.verdict.forEach((verdict) => verdicts.add(verdict));
-d3.select("#verdict").selectAll("option.found").data([...verdicts].sort()).join("option").text(String);
+d3.select("#verdict").selectAll("option.given").data([...verdicts].sort()).join("option").text(String);
 for (const name of ["search", "verdict", "value"]) $(name).addEventListener("input", () => change({ [name]: $(name).value }));
 $("field").addEventListener("input", () => change({ field: $("field").value, value: "" }));
 $("more").addEventListener("click", () => ((state.shown += PAGE), drawRows()));
-$("picked").addEventListener("click", () => change({ pick: -1 }).then(focusList));
+$("picked").addEventListener("click", () => change({ tag: "", group: "" }).then(focusList));
 $("skip").addEventListener("click", () => ($("panes").scrollIntoView(), focusList()));
-picks.forEach((button, number) => button.addEventListener("click", () => pick(number)));
-addEventListener("popstate", followAddress);
+for (const button of picks) button.addEventListener("click", () => pick(button));
+addEventListener("popstate", () => followAddress({ loading: false }));
 history.scrollRestoration = "manual";
 document.body.classList.add("live");
 d3.select("#ranks").property("hidden", scored.every((row) => row.calibrated)).text(calibrated
   ? "A dash is a risk outside the validated range. Its card gives the reason."
   : "A risk such as #3 is an uncalibrated rank in this log; #1 is the riskiest.");
-followAddress();
+followAddress({ loading: true });

@@ -1,0 +1,3 @@
+from chromium import browser, page
+
+__all__ = ["browser", "page"]
