@@ -70,8 +70,8 @@ class Frame:
 
 
 WIDE = Frame(
-    {"cue": (0, 27), "source": (4, 31), "heads": (45, 71), "unit": (49, 75), "word": (84, 100)},
-    characters=118,
+    {"cue": (0, 28), "source": (3, 31), "heads": (44, 72), "unit": (47, 75), "word": (84, 100)},
+    characters=112,
     word_below=False,
 )
 NARROW = Frame(
@@ -140,14 +140,15 @@ def lay_out(bands: Sequence[Band], frame: Frame) -> Layout:
     "Stack the bands. The tallest stack sets the number of rows."
     stacks = [[band for band in bands if band.kind in kinds] for kinds in _STACKS]
     beside = stacks[:-1] if frame.word_below else stacks
-    rows = max(1, *(_height(stack, frame) for stack in beside))
+    tallest = max(_height(stack, frame) for stack in beside)
+    rows = tallest + 1 if frame.word_below else tallest  # with a gap above the word
     # With no cue and no source, the rest moves left into their room.
     unused = min((frame.lanes[band.kind][0] for stack in beside for band in stack), default=0)
 
     layout = Layout(frame, rows, {}, {})
     for stack in stacks:
         is_beside = stack in beside
-        top = _top(stack, frame, rows) if is_beside else rows
+        top = _top(stack, frame, tallest) if is_beside else rows
         shift = unused if is_beside else 0
         for band in stack:
             left, right = (side - shift for side in frame.lanes[band.kind])
@@ -183,7 +184,7 @@ def route(edge: CircuitEdge, edges: Sequence[CircuitEdge], layout: Layout) -> st
         # The highest source takes the outermost track, so that no two cross.
         lower = sum(other.top > source.top for other in sources)
         track = round(source.right + _GUTTER * (lower + 1) / (len(sources) + 1), 1)
-        return f"M{source.right} {start}Q{track} {start} {track} {start + 1:.1f}V{layout.rows + 0.4}"
+        return f"M{source.right} {start}Q{track} {start} {track} {start + 1:.1f}V{layout.rows}"
 
     end = _port(target, source, sources)
     sides = [box.right for box in layout.nodes.values() if box.right < target.left]

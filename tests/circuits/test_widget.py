@@ -118,7 +118,6 @@ def test_a_reader_takes_a_circuit_apart_in_jupyterlab(lab, browser):
     press("Group")
     expect(widget.get_by_role("status")).to_have_text("a group's nodes must be of one kind")
     select(4, 1)
-    page.screenshot(path="/tmp/viewer-shots/lab.png")
     press("Group")
     expect(widget.locator(".rcx-node")).to_have_count(len(DIAGRAM.nodes) - 1)
     widget.locator(".rcx-node", has_text="<i>dd mad").click()
