@@ -161,6 +161,7 @@ def actions_for(diagnosis: Diagnosis) -> Iterator[str]:
         yield "repairs"
 
 # %% ../../nbs/api/viewer/overview.ipynb #1da5c3fd
+_DOCUMENTS = 8  # the most that a report names
 _LONGEST_NAME = 80  # characters of a passage's text, where it has no source and no title
 
 
@@ -356,7 +357,6 @@ def require_field(examples: Iterable[Example], field: str) -> None:
 
 # %% ../../nbs/api/viewer/overview.ipynb #f3a2dfed
 # How many of each are shown at once.
-_DOCUMENTS = 8
 _RANKS = 10
 _GROUPS = 20
 _GROUP_ACTIONS = 2
