@@ -47,7 +47,7 @@ def load(*given, load=explain._load):
             spent["entailing"] += time.perf_counter() - start
             return found
         return wrapped
-    explainer.checker.scorer.load()
+    explainer.load().checker.scorer.load()
     spent["loaded"] = time.perf_counter()
     Encoder.features, entailment.entail = timed(Encoder.features), timed(entailment.entail)
     return explainer

@@ -20,10 +20,10 @@ import torch
 from rag_circuits.checking.windows import sentences_in
 from rag_circuits.core.example import Example
 from rag_circuits.datasets.labelled import load_ragtruth
+from rag_circuits.explainer.explained_log import Explanations
 from rag_circuits.explainer.explainer import Explainer
 from rag_circuits.models.loading import DEFAULT_MODEL, Model, load_model
 from rag_circuits.models.prompts import build_prompt
-from rag_circuits.outputs.files import Explanations
 from rag_circuits.study.verdicts import explained
 
 GROUPS = {"1 to 3": 3, "4 to 8": 8, "9 or more": float("inf")}  # by the most sentences in an answer

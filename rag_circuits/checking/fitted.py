@@ -38,36 +38,38 @@ class Labelled:
     def score(self, correction: NDArray[np.float32] | None = None) -> float:
         "The answer's score, with any correction to its tokens' log-odds."
         if correction is None:
-            return max(sentence_score(each.log_odds) for each in self.sentences)
-        return max(sentence_score(each.log_odds + each.features @ correction) for each in self.sentences)
+            return max(sentence_score(scores.log_odds) for scores in self.sentences)
+        corrected = [scores.log_odds + scores.features @ correction for scores in self.sentences]
+        return max(map(sentence_score, corrected))
 
 
 def labelled(reading: Reading, wrong: bool, checker: Checker) -> Labelled:
     "Have the encoder read a labelled answer. It has no sentences if it is empty, or not in English."
     windows = windows_of(reading)
-    scored = zip(windows, checker.scorer(windows), strict=True)
-    sentences = [
-        scores.between(each.start, each.end) for window, scores in scored for each in window.sentences
-    ]
+    sentences = []
+    for window, scores in zip(windows, checker.scorer(windows), strict=True):
+        for sentence in window.sentences:
+            sentences.append(scores.between(sentence.start, sentence.end))
     example = reading.example
     read = [scores for scores in sentences if len(scores.places)]
     return Labelled(example.id, example.group or example.id, wrong, read, example.metadata.get("spans"))
 
 # %% ../../nbs/api/checking/fitted.ipynb #2b9fc556
 _PENALTY = 20.0  # about as strong as this many answers
+_RISKIEST = 2  # tokens, as in a sentence's score
+_ITERATIONS = 30  # of L-BFGS; the loss is nearly quadratic under the penalty
 
 
 def _loss(answer: Labelled, correction: torch.Tensor, shift: torch.Tensor) -> torch.Tensor:
-    features = torch.from_numpy(np.concatenate([each.features for each in answer.sentences]))
-    shipped = torch.from_numpy(np.concatenate([each.log_odds for each in answer.sentences]))
+    features = torch.from_numpy(np.concatenate([scores.features for scores in answer.sentences]))
+    shipped = torch.from_numpy(np.concatenate([scores.log_odds for scores in answer.sentences]))
     log_odds = shipped + features @ correction + shift
-    riskiest = log_odds.topk(min(2, len(log_odds))).values.mean()
+    riskiest = log_odds.topk(min(_RISKIEST, len(log_odds))).values.mean()
     loss = F.binary_cross_entropy_with_logits(riskiest, torch.tensor(float(answer.wrong)))
     if answer.marked:
-        places = np.concatenate([each.places for each in answer.sentences])
-        is_marked = np.any(
-            [(places[:, 0] < end) & (places[:, 1] > start) for start, end in answer.marked], axis=0
-        )
+        places = np.concatenate([scores.places for scores in answer.sentences])
+        starts, ends = places.T
+        is_marked = np.any([(starts < end) & (ends > start) for start, end in answer.marked], axis=0)
         loss = loss + F.binary_cross_entropy_with_logits(log_odds, torch.from_numpy(is_marked).float())
     return loss
 
@@ -75,7 +77,7 @@ def _loss(answer: Labelled, correction: torch.Tensor, shift: torch.Tensor) -> to
 def _correction(answers: Sequence[Labelled]) -> NDArray[np.float32]:
     correction = torch.zeros(answers[0].sentences[0].features.shape[1], requires_grad=True)
     shift = torch.zeros((), requires_grad=True)  # free, since the calibration takes it over
-    optimiser = torch.optim.LBFGS([correction, shift], max_iter=30, line_search_fn="strong_wolfe")
+    optimiser = torch.optim.LBFGS([correction, shift], max_iter=_ITERATIONS, line_search_fn="strong_wolfe")
 
     def total() -> torch.Tensor:
         optimiser.zero_grad()
@@ -102,7 +104,8 @@ def fit_checker(answers: Sequence[Labelled], shipped: Adapter) -> tuple[Adapter,
     "A fitted adapter, and each answer's held-out risk and flag beside the shipped checker's."
     wrong = np.array([answer.wrong for answer in answers])
     groups = [answer.group for answer in answers]
-    folds = list(StratifiedGroupKFold(_FOLDS, shuffle=True, random_state=0).split(wrong, wrong, groups))
+    splitter = StratifiedGroupKFold(_FOLDS, shuffle=True, random_state=0)
+    folds = list(splitter.split(wrong, wrong, groups))
 
     scores = np.zeros(len(answers))
     for train, test in folds:

@@ -25,7 +25,7 @@ from typing import IO, TYPE_CHECKING, Any, TextIO
 from ..core.errors import Failure, InputError
 from ..core.example import Example
 from ..core.text import counted
-from ..explainer.settings import Settings
+from ..explainer.settings import Options, Settings
 
 if TYPE_CHECKING:
     from rag_circuits.models.loading import Model
@@ -132,7 +132,7 @@ def require_writable(folder: Path) -> None:
 # %% ../../nbs/api/cli/console.ipynb #02ae0f03
 def settings_of(args: Namespace, **changes: Any) -> Settings:
     "The settings that the arguments ask for."
-    given = {field.name: getattr(args, field.name) for field in fields(Settings) if field.name in args}
+    given = {field.name: getattr(args, field.name) for field in fields(Options) if field.name in args}
     return Settings(**given | changes)
 
 # %% ../../nbs/api/cli/console.ipynb #a207f0cc

@@ -27,13 +27,15 @@ from ..models.prompts import build_prompt
 _TRACE = 1.3  # forward passes, to record one and run it backward
 _QUESTION = 40  # tokens of the question without its passages
 _DECODING = 4  # a token that is generated costs as much as this many that are read
+_SHORT_ANSWER = 6  # tokens, under the built-in prompt that asks for a few words
+_LONG_ANSWER = 60  # tokens, under any other prompt
 
 
 def _to_write(record: Example, settings: Settings) -> int:
     "About how many tokens the model will write."
     if record.answer is not None:
         return 0
-    return 60 if record.prompt or settings.prompt != "short" else 6
+    return _LONG_ANSWER if record.prompt or settings.prompt != "short" else _SHORT_ANSWER
 
 
 def _checker_passes(record: Example, written: int) -> int:
@@ -120,7 +122,8 @@ def _count(log: Path, records: Spool, settings: Settings, tokenizer: Any, window
 _CHECKER_WEIGHTS = 302e6  # outside its embeddings
 _CHECKER_OVERHEAD = 1.15  # its attention over relative positions, and its corrections
 _CHECKER_BYTES = 2.3e9  # in float32, while it reads a window
-_ENTAILMENT_BYTES = 0.8e9
+_ENTAILMENT_BYTES = 0.8e9  # the model that grades against a gold answer
+_USUAL_PROMPT = 400  # tokens, to time the checker by when no prompt is built
 
 
 def _download(models: list[tuple[str, str | None]]) -> str:
@@ -151,7 +154,7 @@ def dry_run(args: Namespace, records: Spool, settings: Settings) -> int:
     window = getattr(text_config, "max_position_embeddings", None) or 10**9
     counts = _count(args.log, records, settings, tokenizer, window)
 
-    usual_length = counts["tokens"] // counts["prompts"] if counts["prompts"] else 400
+    usual_length = counts["tokens"] // counts["prompts"] if counts["prompts"] else _USUAL_PROMPT
     checking = counts["checked"] * _CHECKER_OVERHEAD * _CHECKER_WEIGHTS / weight_count(config)
     seconds = (counts["passes"] + checking) * seconds_per_token(text_config, device, dtype, usual_length)
 

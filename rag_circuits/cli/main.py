@@ -11,383 +11,45 @@ import gc
 import io
 import os
 import sys
-from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from argparse import Namespace
 from collections.abc import Sequence
-from contextlib import suppress
+from importlib import import_module
 from pathlib import Path
-from typing import Any, NoReturn
 
-from .. import __version__
-from .console import Complaints, complain, quiet_libraries
+from .arguments import make_parser
+from .console import complain, quiet_libraries
 from ..core.errors import InputError, RagCircuitsError
-from ..core.prompt import Control
 
 # %% ../../nbs/api/cli/main.ipynb #ccb3bc30
-def _explain(args: Namespace) -> int:
-    if not (args.out or args.dry_run):
-        raise InputError("the following arguments are required: --out (see `rag-circuits explain --help`)")
-    if args.min_checked is not None and args.max_flagged is None:
-        raise InputError("--min-checked changes the gate, so it needs --max-flagged")
-    if args.dry_run and args.max_flagged is not None:
-        raise InputError("--dry-run checks no answer, so it can't pass --max-flagged")
-    if args.export and args.trace == "none":
-        raise InputError("--trace none builds no graph, so there is none to export")
-    from rag_circuits.cli.explain import explain
-
-    return explain(args)
-
-
-def _check(args: Namespace) -> int:
-    from rag_circuits.core.errors import Failure
-    from rag_circuits.logs.fields import as_record
-    from rag_circuits.logs.read import read_log
-    from rag_circuits.outputs.files import encode_line
-
-    status = incomplete = 0
-    complaints = Complaints()
-    try:
-        for record in read_log(args.log, columns=args.columns, encoding=args.encoding):
-            if isinstance(record, Failure):
-                complaints.next_record({record.reason: record.error})
-                status = 1
-                incomplete += record.incomplete
-            else:
-                complaints.flush()
-                sys.stdout.buffer.write(encode_line(as_record(record)))
-                sys.stdout.flush()
-    finally:
-        complaints.flush()
-    if incomplete:
-        complain(f"incomplete traces: {incomplete:,}", kind="warning")
+def _run(args: Namespace) -> int:
+    module = import_module(f"rag_circuits.cli.{args.command.replace('-', '_')}")
+    status: int = module.run(args)
     return status
 
-
-def _compare(args: Namespace) -> int:
-    if args.only_if_sure and not args.fail_if_worse:
-        raise InputError("--only-if-sure changes the gate, so it needs --fail-if-worse")
-    if args.min_checked is not None and not args.fail_if_worse:
-        raise InputError("--min-checked changes the gate, so it needs --fail-if-worse")
-    from rag_circuits.cli.workflow import compare_runs
-
-    return compare_runs(args)
-
-
-def _publish(args: Namespace) -> int:
-    from rag_circuits.cli.workflow import publish_run
-
-    return publish_run(args)
-
-
-def _fit(args: Namespace) -> int:
-    from rag_circuits.cli.train import fit
-
-    return fit(args)
-
-
-def _train(args: Namespace) -> int:
-    from rag_circuits.cli.train import train
-
-    return train(args)
-
-
-def _reproduce(args: Namespace) -> int:
-    from rag_circuits.cli.reproduce import run
-
-    return run(args)
-
 # %% ../../nbs/api/cli/main.ipynb #fef4cdeb
-class _Parser(ArgumentParser):
-    def __init__(self, prog: str, description: str, **options: Any) -> None:
-        super().__init__(prog, description=description, allow_abbrev=False, **options)
-
-    def error(self, message: str) -> NoReturn:
-        raise InputError(f"{message} (see `{self.prog} --help`)")
+_COLLECT_AFTER = 50_000  # new objects; searching torch's million objects for cycles costs seconds
 
 
-def _count(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise ArgumentTypeError(f"must be a whole number, at least 1, not {text!r}")
-    return int(text)
-
-
-def _rate(text: str) -> float:
-    with suppress(ValueError):
-        rate = float(text.removesuffix("%"))
-        if text.endswith("%"):
-            rate /= 100
-        if 0 <= rate <= 1:
-            return rate
-    raise ArgumentTypeError(f"must be a share from 0 to 1, such as 0.1 or 10%, not {text!r}")
-
-
-def _path(text: str) -> Path:
-    if not text:  # an unset variable in a script, which would otherwise mean this folder
-        raise ArgumentTypeError("the path is empty")
-    return Path(os.path.expanduser(text))  # noqa: PTH111 (Path's own raises for an unknown user)
-
-
-def _shard(text: str) -> tuple[int, int]:
-    index, _, count = text.partition("/")
-    if not (index.isdecimal() and count.isdecimal() and 1 <= int(index) <= int(count)):
-        raise ArgumentTypeError(f"must be I/N with I from 1 to N, such as 1/4, not {text!r}")
-    return int(index), int(count)
-
-
-def _form(text: str) -> str:
-    return text.replace("\\n", "\n")
-
-# %% ../../nbs/api/cli/main.ipynb #ce7f159f
-def _executor_options(parser: ArgumentParser) -> None:
-    add = parser.add_argument_group("where it runs").add_argument
-    add("--executor", choices=["serial", "ray"], default="serial", help="run in this process or on Ray")
-    add("--workers", type=_count, metavar="N", help="number of Ray workers; each loads a copy of the model")
-    add("--address", help="join this Ray cluster, such as auto or HOST:PORT (default: start one here)")
-    add("--shard", type=_shard, default=(1, 1), metavar="I/N", help="do only part I of N, as one job of many")
-
-
-def _min_checked_option(parser: ArgumentParser) -> None:
-    about = "fail the gate if a smaller share of the records was answered and checked (default: 0.8)"
-    parser.add_argument("--min-checked", type=_rate, metavar="RATE", help=about)
-
-
-def _reading_options(parser: ArgumentParser) -> None:
-    about = (
-        "say which of your fields is the question, passages, answer, gold or id, as in question=q,gold=ref"
-    )
-    parser.add_argument("--columns", metavar="OURS=YOURS,...", help=about)
-    about = "text encoding of the log, such as windows-1252 (default: UTF-8, or its byte-order mark)"
-    parser.add_argument("--encoding", metavar="NAME", help=about)
-
-
-def _log_options(parser: ArgumentParser) -> None:
-    about = (
-        "answers or a trace export: a JSON, JSON Lines, CSV, TSV, Parquet or .xlsx file, a folder of JSON "
-    )
-    parser.add_argument("log", type=_path, metavar="LOG", help=about + "files, or - for standard input")
-    _reading_options(parser)
-
-
-def _model_options(parser: ArgumentParser) -> None:
-    add = parser.add_argument_group("the model").add_argument
-    add(
-        "--model",
-        metavar="ID",
-        help="Hugging Face id or folder (default: HuggingFaceTB/SmolLM2-360M-Instruct)",
-    )
-    add("--device", help="device to run on, such as cpu or cuda:1 (default: CUDA if there is one)")
-    add("--dtype", choices=["float32", "bfloat16"], help="number type (default: the faster on this machine)")
-
-
-def _prompt_options(parser: ArgumentParser) -> None:
-    about = "A record's own `prompt` or `messages` is traced as it was logged, unless you give a template."
-    add = parser.add_argument_group("the prompt", about).add_argument
-    about = "your prompt, as text or JSON messages, with {question} and {context} in it"
-    add("--template", type=_path, metavar="FILE", help=about)
-    about = "how the template writes each passage, such as '[{n}] {title}: {text}' (default: '{text}')"
-    add("--passage-format", type=_form, metavar="TEXT", help=about)
-    add(
-        "--passage-separator", type=_form, metavar="TEXT", help=r"text between two passages (default: '\n\n')"
-    )
-    about = "built-in prompt to use when a record has no logged prompt (default: short)"
-    add("--prompt", choices=["short", "reasoning"], default="short", help=about)
-
-# %% ../../nbs/api/cli/main.ipynb #e1601c63
-def _diagnosis_options(parser: ArgumentParser) -> None:
-    add = parser.add_argument_group(
-        "the diagnosis", "Every answer gets a verdict, a cause and a risk."
-    ).add_argument
-    add("--group-by", metavar="FIELD", help="compare the groups of this field, and give advice for each")
-    add("--detector", type=_path, metavar="FILE", help="check with a detector from `rag-circuits fit`")
-    about = (
-        "let this model decide the most doubtful sentences, and the uncertain grades against a gold answer"
-    )
-    add("--judge", metavar="MODEL", help=about)
-    add("--judge-endpoint", metavar="URL", help="the judge's OpenAI-compatible API; set JUDGE_API_KEY")
-    about = "the largest share of sentences that the judge is asked about (default: %(default)s)"
-    add("--judge-rate", type=_rate, default=0.1, metavar="RATE", help=about)
-    add("--verify", action="store_true", help="check which passage each answer needed, by removing passages")
-    add("--repair", action="store_true", help="try to get a better answer from the model")
-    add("--repairs", metavar="NAME,...", help="try only these repairs: control, drop, escalate")
-    add("--corpus", type=_path, metavar="PATH", help="file or folder of passages for `escalate` to search")
-
-
-def _trace_options(parser: ArgumentParser) -> None:
-    about = "A recipe is a named set of these options. The other options change it."
-    add = parser.add_argument_group("the trace", about).add_argument
-    about = "which answers are traced; `none` loads no language model if the log has answers (default: all)"
-    add("--trace", choices=["all", "flagged", "none"], default="all", help=about)
-    about = "`paper` and `released` follow the text and the code of Why RAG Fails, and need --transcoders"
-    add("--recipe", choices=["default", "paper", "released"], help=about)
-    add("--graph", choices=["flow", "direct", "feature"], help="kind of graph to build; flow is the fastest")
-    add("--view", choices=["layer", "token", "unit"], help="what each node of the graph stands for")
-    targets = ["grounded", "response", "answer", "contrast", "next"]
-    add("--target", choices=targets, help="which of the model's outputs to explain (default: grounded)")
-    add("--pass-back", action="store_true", help="follow the answer's credit back through its reasoning")
-    add(
-        "--no-sentences",
-        dest="by_sentence",
-        action="store_false",
-        help="don't find a source for each sentence",
-    )
-    add("--transcoders", metavar="SOURCE", help="trace the features of these transcoders in place of neurons")
-    about = "answer and trace under attention control, which turns attention toward the question"
-    add("--control", action="store_const", const=Control(), help=about)
-
-
-def _explain_options(parser: ArgumentParser) -> None:
-    add = parser.add_argument
-    _log_options(parser)
-    about = "folder to write report.html, explanations.jsonl and explanations.csv to"
-    add("--out", type=_path, metavar="DIR", help=about)
-    add("--dry-run", action="store_true", help="only estimate the time, memory and downloads; needs no --out")
-    add("--fast", action="store_true", help="trace more cheaply, with no graph and rougher shares")
-    about = "exit with status 3 if a larger share of the answers is flagged, such as 0.1; writes summary.md"
-    add("--max-flagged", type=_rate, metavar="RATE", help=about)
-    _min_checked_option(parser)
-    add("--limit", type=_count, metavar="N", help="explain only the first N records")
-    add("--export", choices=["graphml", "json", "safetensors"], help="also write each graph to DIR/graphs")
-    add("--scan", metavar="NAME", help="the model's id on Neuronpedia, for --export json (default: its name)")
-    for add_group in (_diagnosis_options, _prompt_options, _model_options, _executor_options, _trace_options):
-        add_group(parser)
-
-# %% ../../nbs/api/cli/main.ipynb #419a8379
-def _compare_options(parser: ArgumentParser) -> None:
-    add = parser.add_argument
-    add("old", type=_path, metavar="OLD", help="the folder that `explain` wrote before the change")
-    add("new", type=_path, metavar="NEW", help="the folder that it wrote after the change")
-    add(
-        "--out",
-        type=_path,
-        metavar="DIR",
-        help="folder to write comparison.html, comparison.json and summary.md to",
-    )
-    add("--group-by", metavar="FIELD", help="also give a difference and advice for each value of this field")
-    add(
-        "--fail-if-worse",
-        action="store_true",
-        help="exit with status 3 if more questions got worse than better, or the new run is incomplete",
-    )
-    add("--only-if-sure", action="store_true", help="fail only if the loss is more than chance would explain")
-    _min_checked_option(parser)
-
-
-def _publish_options(parser: ArgumentParser) -> None:
-    add = parser.add_argument
-    add("folder", type=_path, metavar="DIR", help="a folder that `explain` wrote")
-    add("--to", choices=["phoenix", "langfuse"], required=True, help="the tool that holds the traces")
-    add("--url", help="its address (default: PHOENIX_ENDPOINT, or LANGFUSE_BASE_URL, if you set it)")
-
-
-def _fit_options(parser: ArgumentParser) -> None:
-    add = parser.add_argument
-    label = parser.add_mutually_exclusive_group().add_argument
-    _log_options(parser)
-    add(
-        "--out",
-        type=_path,
-        default="detector.safetensors",
-        metavar="FILE",
-        help="file to save the detector to (default: %(default)s)",
-    )
-    label(
-        "--label",
-        metavar="FIELD",
-        help="field that is true if the answer is right (default: correct, label, spans or gold)",
-    )
-    label("--error-label", metavar="FIELD", help="field that is true if the answer is wrong")
-    add("--limit", type=_count, metavar="N", help="read only the first N records")
-    _prompt_options(parser)
-    _model_options(parser)
-
-
-def _train_options(parser: ArgumentParser) -> None:
-    add = parser.add_argument
-    add("--out", type=_path, required=True, metavar="DIR", help="folder to save to and resume from")
-    add(
-        "--recipe",
-        choices=["default", "released"],
-        default="default",
-        help="training settings: the default, or those released with Why RAG Fails",
-    )
-    add("--tokens", type=_count, metavar="N", help="number of tokens to train on (default: the recipe's)")
-    text = parser.add_mutually_exclusive_group().add_argument
-    text("--log", type=_path, help="train on the prompts of your own log")
-    about = (
-        "train on these data sets (default: the four benchmarks); `chains` is synthetic and needs no download"
-    )
-    text("--dataset", action="extend", nargs="+", default=[], metavar="NAME", help=about)
-    _reading_options(parser)
-    _model_options(parser)
-
-# %% ../../nbs/api/cli/main.ipynb #2dffed2c
-def _reproduce_options(parser: ArgumentParser) -> None:
-    add = parser.add_argument
-    add("--profile", default="quick", help="size of the run: smoke, quick, cpu or paper (default: quick)")
-    add(
-        "--only",
-        action="append",
-        default=[],
-        metavar="NAME",
-        help="run only this notebook, or `experiments`, or `paper`",
-    )
-    add(
-        "-p",
-        "--parameter",
-        action="append",
-        default=[],
-        nargs=2,
-        metavar=("NAME", "VALUE"),
-        help="set a parameter of the notebooks",
-    )
-    add("--out", type=_path, metavar="DIR", help="folder for the results (default: out/PROFILE)")
-    add("--settings", type=_path, metavar="FILE", help="read the profiles from this file, not settings.ini")
-    ahead = parser.add_mutually_exclusive_group().add_argument
-    ahead("--dry-run", action="store_true", help="only estimate time, memory and downloads, and check access")
-    ahead("--download", action="store_true", help="only fetch the models and benchmarks")
-    _executor_options(parser)
-
-# %% ../../nbs/api/cli/main.ipynb #6bfb33e5
-def _parser() -> ArgumentParser:
-    parser = _Parser("rag-circuits", "See, from inside a language model, where a RAG answer came from.")
-    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
-    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for name, run, options, about in [
-        (
-            "explain",
-            _explain,
-            _explain_options,
-            "check and trace each answer of a log, and say what went wrong",
-        ),
-        ("compare", _compare, _compare_options, "say whether a change helped, and what it fixed and broke"),
-        ("publish", _publish, _publish_options, "send the verdicts to their traces in Phoenix or Langfuse"),
-        ("fit", _fit, _fit_options, "fit the checker to your own labelled answers"),
-        ("check", _check, _log_options, "print a log as it is read, without loading a model"),
-        ("reproduce", _reproduce, _reproduce_options, "run the experiments and draw the figures"),
-        ("train-transcoders", _train, _train_options, "train the transcoders that `--recipe paper` needs"),
-    ]:
-        command = commands.add_parser(name, help=about, description=f"{about[0].upper()}{about[1:]}.")
-        options(command)
-        command.set_defaults(run=run)
-    return parser
+def _tune_process() -> None:
+    gc.set_threshold(_COLLECT_AFTER)
+    atexit.register(gc.freeze)
+    # A thread that waits for another spins for milliseconds by default. On a busy machine it does so
+    # on the very core that the other needs.
+    if "OMP_WAIT_POLICY" not in os.environ:
+        os.environ.setdefault("GOMP_SPINCOUNT", "2000")
+    if Path("/sys/kernel/mm/transparent_hugepage").exists():  # torch then fills large tensors sooner
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 # %% ../../nbs/api/cli/main.ipynb #2ff229a3
 def main(argv: Sequence[str] | None = None) -> int:
     "Run `rag-circuits` with these arguments, by default the process's, and return its exit status."
-    if argv is None:  # the process is ours; searching torch's million objects for cycles costs it seconds
-        gc.set_threshold(50_000)
-        atexit.register(gc.freeze)
-        # A thread that waits for another spins for milliseconds by default. On a busy machine it does so
-        # on the very core that the other needs.
-        if "OMP_WAIT_POLICY" not in os.environ:
-            os.environ.setdefault("GOMP_SPINCOUNT", "2000")
-        if Path("/sys/kernel/mm/transparent_hugepage").exists():  # torch then fills large tensors sooner
-            os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    if argv is None:
+        _tune_process()
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
         sys.stdout.reconfigure(errors="backslashreplace")  # a path that the locale can't spell is no failure
     try:
         with quiet_libraries():
-            args = _parser().parse_args(argv)
-            status: int = args.run(args)
+            status = _run(make_parser().parse_args(argv))
             sys.stdout.flush()
             return status
     except BrokenPipeError:

@@ -26,6 +26,12 @@ def holders(example: Example, answers: Sequence[str]) -> list[int]:
     return sorted({number for answer in answers for number in index.holding(answer, example.question)})
 
 # %% ../../nbs/api/diagnosis/evidence.ipynb #a19d197c
+_ENOUGH_NAMES = 0.5  # the share of a question's names that passages on its subject mention
+_ENOUGH_WORDS = 0.25  # the same for its words, which are more often put another way
+_MUCH_OVERLAP = 0.5  # passages that have this share of its words are on its subject, whatever its names
+_SHORT_ANSWER = 4  # key words; a longer gold answer may be spread over several passages
+
+
 def is_choice(answer: str, question: str) -> bool:
     "Whether an answer is yes, no, or one of the options that its question names."
     words = key_words(answer)
@@ -39,13 +45,13 @@ def evidence_found(example: Example) -> bool | None:
     question = example.question
     covered = coverage(question, text)
     if not example.golds:
-        enough = 0.5 if names_in(question[1:]) else 0.25
+        enough = _ENOUGH_NAMES if names_in(question[1:]) else _ENOUGH_WORDS
         low = covered < enough and not UNSPACED.search(question)
-        return False if low and overlap(question, text) < 0.5 else None
+        return False if low and overlap(question, text) < _MUCH_OVERLAP else None
 
     if any(is_choice(gold, question) for gold in example.golds):
         return covered == 1
-    long = [gold for gold in example.golds if len(key_words(gold)) > 4]
+    long = [gold for gold in example.golds if len(key_words(gold)) > _SHORT_ANSWER]
     return bool(holders(example, example.golds)) or any(holds(text, gold, question) for gold in long)
 
 # %% ../../nbs/api/diagnosis/evidence.ipynb #56779c69

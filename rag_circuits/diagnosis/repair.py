@@ -58,6 +58,9 @@ def with_passages(example: Example, passages: Sequence[Passage]) -> Example:
     return replace(asked, prompt=OwnPrompt(tuple(messages)))
 
 # %% ../../nbs/api/diagnosis/repair.ipynb #130e723d
+_RETRIEVED = 5  # passages to retrieve, where the first answer had none
+
+
 def _changed(
     method: str, example: Example, shares: Sequence[float], corpus: Retriever | None
 ) -> tuple[Example, str]:
@@ -75,7 +78,7 @@ def _changed(
 
     if corpus is None:
         raise InputError("there is no corpus")
-    retrieved = corpus.search(example.question, len(passages) or 5).passages
+    retrieved = corpus.search(example.question, len(passages) or _RETRIEVED).passages
     known = {passage.text for passage in passages}
     added = [passage for passage in retrieved if passage.text not in known]
     if not added:
@@ -141,6 +144,7 @@ def _flaw(new: Response, first: Response, question: str) -> str:
 
 # %% ../../nbs/api/diagnosis/repair.ipynb #82ca96bc
 _MARGIN = 0.1  # by how much a repair must lower the risk, to be clearly safer
+_BETTER_THAN_REFUSING = 0.5  # an answer with no more risk than this is likelier right than wrong
 
 
 class _Offer(NamedTuple):
@@ -170,7 +174,7 @@ def choose(
 
     escalated = (offer for offer in offers if offer.method == "escalate")
     kept = next(escalated, _Offer(risk, answer, None))
-    bar = 0.5 if refused and kept.method is None else kept.risk - _MARGIN
+    bar = _BETTER_THAN_REFUSING if refused and kept.method is None else kept.risk - _MARGIN
     safer = [offer for offer in offers if offer.risk <= bar]
     best = min(safer, default=kept)
     return Repair(best.answer, best.method, best.risk, tuple(noted))

@@ -12,7 +12,7 @@ from pathlib import Path
 from safetensors import SafetensorError, safe_open
 
 from ..checking.adapters import Adapter
-from ..detection.risk import RiskDetector
+from ..checking.risk import RiskDetector
 
 # %% ../../nbs/api/explainer/detectors.ipynb #0e961643
 Detector = Adapter | RiskDetector

@@ -18,8 +18,9 @@ from ..viewer.overview import ACTIONS, Action, Overview
 
 # %% ../../nbs/api/outputs/gates.ipynb #af1de550
 FAILED = 3  # the exit status
-_LISTED = 10
-_QUOTED = 120  # characters
+_LISTED = 10  # of the fixed questions, and of the broken; a comment on a pull request is short
+_ACTIONS = 5  # the most that a summary lists
+_QUOTED = 120  # characters of a question
 
 
 def _code(text: str) -> str:
@@ -51,7 +52,7 @@ class Gate:
         folder.write(SUMMARY, [f"{SUMMARY_MARK}\n{text}\n"], folder.summary_access)
 
 # %% ../../nbs/api/outputs/gates.ipynb #0c0d090b
-MIN_CHECKED = 0.8
+MIN_CHECKED = 0.8  # leaves room for the refusals of a sound pipeline
 _ROUNDING = 1e-12  # so that a share that equals its limit passes
 
 
@@ -96,7 +97,7 @@ def flagged_gate(
         refusals = counted(overview.outcomes["declined"], "refusal")
         reasons.append(f"Neither flagged nor answered: {refusals} with no gold answer.")
 
-    first_actions = overview.actions()[:5]
+    first_actions = overview.actions()[:_ACTIONS]
     actions = "\n".join(map(_action_item, first_actions))
     passed = share <= limit + _ROUNDING and not shortfalls
     return Gate(passed, " ".join(reasons), [overview.authorship, overview.headline, actions])

@@ -22,8 +22,8 @@ import httpx
 from ..core.errors import InputError, RagCircuitsError, require_choice
 from ..core.resources import atomic_write
 from ..logs.columns import follow
-from .files import read_lines
-from .senders import TOOLS, Refusal, Score, Sender
+from .senders import TIMEOUT, TOOLS, Refusal, Score, Sender
+from .stored import read_lines
 
 # %% ../../nbs/api/outputs/publish.ipynb #cc316147
 def scores_of(line: Mapping[str, Any], trace: str) -> list[Score]:
@@ -155,7 +155,7 @@ def publish(
 
     sent = 0
     try:
-        with httpx.Client(base_url=url, timeout=60, follow_redirects=False) as http:
+        with httpx.Client(base_url=url, timeout=TIMEOUT, follow_redirects=False) as http:
             sender = TOOLS[tool](http)
             times = _times(Path(folder), lines) if sender.needs_time else [None] * len(lines)
             for line, when in zip(lines, times, strict=True):

@@ -17,7 +17,6 @@ import torch
 from ..core.example import Example
 from ..core.prompt import Prompt, Region
 from ..core.text import words_in
-from ..diagnosis.verify import removal_drops
 from ..explainer.cache import cached_traces
 from ..models.forward import Tape, record_prompt
 from ..models.generation import Response
@@ -25,6 +24,7 @@ from ..models.loading import Model
 from ..models.prompts import Style
 from ..stats.bootstrap import Estimate, bootstrap, mean, paired_difference, proportion
 from .measure import measure
+from .removal import removal_drops
 from ..tracing.method import Method
 
 # %% ../../nbs/api/study/blame.ipynb #86b259c7

@@ -26,7 +26,6 @@ from ..core.text import stable_hash
 from ..datasets.benchmarks import BENCHMARKS
 from ..datasets.questions import load_questions
 from ..detection.features import FEATURES_VERSION, observe
-from ..diagnosis.verify import removal_drops
 from ..explainer.cache import cached_traces
 from ..models.forward import record_prompt
 from ..models.generation import Response
@@ -36,6 +35,7 @@ from ..models.prompts import MARKER, PROMPT_VERSION, Style, build_prompt
 from ..runs.rows import narrowed
 from ..runs.store import make_key
 from .measure import measure
+from .removal import removal_drops
 from ..tracing.backward import backward
 from ..tracing.bases import Neurons, transcoder_basis
 from ..tracing.method import Method

@@ -9,14 +9,13 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import rag_circuits as rc
+from rag_circuits.checking.risk import RiskDetector
+from rag_circuits.checking.risk_features import RISK_VIEWS, risk_features
 from rag_circuits.core.credit import answer_sentences
 from rag_circuits.core.errors import InputError
 from rag_circuits.core.example import Example, Passage
 from rag_circuits.core.findings import ON_BY_DEFAULT, REPAIRS, Attempt
 from rag_circuits.core.prompt import Region
-from rag_circuits.detection.catalogue import RISK_VIEWS
-from rag_circuits.detection.features import risk_features
-from rag_circuits.detection.risk import RiskDetector
 from rag_circuits.diagnosis.repair import choose
 from rag_circuits.models.forward import record_prompt
 from rag_circuits.models.prompts import build_prompt

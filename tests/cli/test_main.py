@@ -16,12 +16,13 @@ import networkx as nx
 import pytest
 
 import rag_circuits as rc
-from rag_circuits.cli.main import _parser, main
+from rag_circuits.cli.arguments import make_parser
+from rag_circuits.cli.main import main
 from rag_circuits.core.errors import STOPPED
 from rag_circuits.core.findings import CAUSES
 from rag_circuits.core.graph_files import load_graph
 from rag_circuits.explainer import cache
-from rag_circuits.explainer.settings import Settings
+from rag_circuits.explainer.settings import Options
 
 PLAIN = Path(__file__).parents[1] / "data/logs/plain.jsonl"
 CASES = Path(__file__).parents[1] / "data/cases"
@@ -223,7 +224,7 @@ def test_no_graph_of_an_earlier_log_stays(explain, earlier, later):
 def test_a_stopped_run_leaves_the_earlier_report_and_its_graphs(explain, monkeypatch):
     explain(write_log(GOOD), "--export", "json")
     before = files()
-    monkeypatch.setattr("rag_circuits.explainer.explainer._CHUNK", 1)
+    monkeypatch.setattr("rag_circuits.explainer.batches._CHUNK", 1)
     monkeypatch.setattr(cache, "trace", lambda *_, **__: signal.raise_signal(signal.SIGINT))
     log = write_log(GOOD | {"id": "cached"}, GOOD | {"question": "New?"})
     assert explain(log, "--export", "json")[0] == 130
@@ -269,16 +270,16 @@ def test_a_log_can_be_a_folder_or_standard_input(explain, monkeypatch):
 
 
 def test_other_libraries_are_quiet_and_our_warnings_are_one_line(explain, monkeypatch):
-    from rag_circuits.explainer import explainer
+    from rag_circuits.explainer import tools
 
-    load_model = explainer.load_model
+    load_model = tools.load_model
 
     def noisy(*args, **options):
         warnings.warn("an old option", stacklevel=1)
         logging.getLogger("library").error("retrying")
         return load_model(*args, **options)
 
-    monkeypatch.setattr(explainer, "load_model", noisy)
+    monkeypatch.setattr(tools, "load_model", noisy)
     explain(write_log(GOOD | {"question": "Which \ud83c?"}))
     next(Path("cache").glob("traces/*/*")).write_text("damaged")
     status, out, [message] = explain("log.jsonl")
@@ -347,8 +348,8 @@ def test_help_loads_no_torch(without_torch, command):
 
 
 def test_every_setting_has_a_flag():
-    args = vars(_parser().parse_args(["explain", "log.jsonl"]))
-    assert {field.name for field in fields(Settings)} - args.keys() == {"method"}  # which --recipe gives
+    args = vars(make_parser().parse_args(["explain", "log.jsonl"]))
+    assert {field.name for field in fields(Options)} - args.keys() == {"method"}  # which --recipe gives
 
 
 def test_help_offers_the_librarys_own_choices(capsys):
@@ -395,7 +396,7 @@ def train(run, tiny_chat_folder):
 
 
 def test_trained_transcoders_serve_the_papers_recipe(train, explain, tiny_chat, monkeypatch):
-    monkeypatch.setattr("rag_circuits.cli.train._HELD_OUT", 2)
+    monkeypatch.setattr("rag_circuits.cli.train_transcoders._HELD_OUT", 2)
     status, out, _ = train("--dataset", "chains", "--tokens", 20_000)
     assert status == 0 and "held-out prompts (2," in out
     assert float(re.search(r"variance explained +(\S+)%", out)[1]) > 10
@@ -409,7 +410,7 @@ def test_trained_transcoders_serve_the_papers_recipe(train, explain, tiny_chat, 
 
 
 def test_training_says_when_explain_would_refuse_the_set(train, explain, monkeypatch):
-    monkeypatch.setattr("rag_circuits.cli.train._HELD_OUT", 1)
+    monkeypatch.setattr("rag_circuits.cli.train_transcoders._HELD_OUT", 1)
     status, out, (*_, message) = train("--dataset", "chains", "--recipe", "released", "--tokens", 200)
     assert status == 1 and "more tokens" in message and "variance explained" in out and "give that" not in out
     status, _, [message] = explain(write_log(GOOD), "--transcoders", "set")
@@ -492,7 +493,7 @@ def test_a_failed_check_keeps_its_explanation(explain, monkeypatch):
     def broken(*_):
         raise MemoryError("no room")
 
-    monkeypatch.setattr(rc.Explanation, "verify", broken)
+    monkeypatch.setattr("rag_circuits.explainer.steps.verify", broken)
     status, _, [error] = explain(write_log(GOOD), "--verify")
     [line] = read_lines()
     assert status == 1 and "no room" in error and line["problems"] and line["passages"][0]["share"]

@@ -112,7 +112,7 @@ def test_an_empty_graph_is_named(planted):
 
 def test_without_dgl_only_the_transformer_is_refused(monkeypatch):
     code = (
-        "import sys; from rag_circuits.detection import catalogue, risk, validation;"
+        "import sys; from rag_circuits.detection import catalogue, validation;"
         "import rag_circuits.study.detection;"
         "catalogue.BASELINES['six metrics'](validation.planted_rows(40));"
         "print({'dgl', 'torch'} & set(sys.modules))"

@@ -14,7 +14,8 @@ from rag_circuits.core.errors import InputError
 from rag_circuits.core.example import Example, Hop, OwnPrompt, Passage
 from rag_circuits.core.findings import Check, Citation, Conflict, Evidence, Judged, Span
 from rag_circuits.core.prompt import Region
-from rag_circuits.diagnosis.causes import Case, find_cause
+from rag_circuits.diagnosis.case import read_case, with_trace
+from rag_circuits.diagnosis.causes import find_cause
 from rag_circuits.diagnosis.repair import with_passages
 from rag_circuits.diagnosis.verify import Remover, verify_blame
 from rag_circuits.language.words import read_words
@@ -44,9 +45,8 @@ def diagnosed(example, answer, shares=None, verdict="supported", closed=None, pa
     correct = is_correct(answer, example.golds, example.question) if example.golds else None
     check = Check(verdict, 0.5, sentences, spans, **more)
     shares = shares or [0.1] * len(example.passages)
-    return find_cause(
-        Case(example, answer, check, Grade(correct, partial=partial), None, shares, lambda: closed)
-    )
+    case = read_case(example, answer, check, Grade(correct, partial=partial))
+    return find_cause(with_trace(case, shares, lambda: closed))
 
 
 def cause(answer, passages=ALL, gold="Dessel", question=QUESTION, **more):

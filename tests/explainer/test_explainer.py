@@ -12,7 +12,7 @@ from rag_circuits.core.errors import Failure, InputError, ModelError
 from rag_circuits.core.example import Turn
 from rag_circuits.core.graph import Graph
 from rag_circuits.core.prompt import Region
-from rag_circuits.explainer import cache, explainer
+from rag_circuits.explainer import batches, cache, steps
 from rag_circuits.explainer.cache import cached_traces
 from rag_circuits.models import forward
 from rag_circuits.models.forward import Tape
@@ -71,7 +71,7 @@ def test_a_cut_off_answer_is_not_graded(tiny_chat, monkeypatch):
         def responses(*args, **options):
             return ((n, replace(each, cut_off=cut_off)) for n, each in cache.responses(*args, **options))
 
-        monkeypatch.setattr(explainer, "responses", responses)
+        monkeypatch.setattr(steps, "responses", responses)
         return rc.explain(tiny_chat, QUESTION, PASSAGES, gold="Aul")
 
     assert explained(cut_off=False).correct is False
@@ -271,7 +271,7 @@ def test_memory_holds_one_chunk_of_a_log(tiny_chat, traces, monkeypatch):
     gc.collect()
     counts, before = [], (alive(Tape), alive(Graph))
     monkeypatch.setattr(cache, "trace", counted)
-    monkeypatch.setattr(explainer, "_CHUNK", 2)
+    monkeypatch.setattr(batches, "_CHUNK", 2)
     deque(rc.Explainer(tiny_chat).explain_records(rc.Example(str(n), f"{n}?") for n in range(6)), 0)
     assert len(counts) == 6 and all(tapes <= 2 and graphs <= 1 for tapes, graphs in counts)
 

@@ -16,11 +16,11 @@ from rag_circuits.core.errors import InputError, ModelError
 from rag_circuits.core.example import Example, Passage
 from rag_circuits.core.graph_files import load_graph, save_graph
 from rag_circuits.core.prompt import Control, Prompt, Region
-from rag_circuits.diagnosis.verify import removal_drops
 from rag_circuits.models.control import attention_control, layer_rules
 from rag_circuits.models.forward import Tape, attend, feed, record_prompt, step
 from rag_circuits.models.generation import generate
 from rag_circuits.models.prompts import Style, build_prompt
+from rag_circuits.study.removal import removal_drops
 from rag_circuits.tracing.interventions import intervene
 from rag_circuits.tracing.method import Method
 from rag_circuits.tracing.trace import trace

@@ -18,7 +18,7 @@ from rag_circuits.checking.grades import Grade
 from rag_circuits.confabulation.confidence import self_rating
 from rag_circuits.core.errors import InputError, ModelError
 from rag_circuits.core.example import Example
-from rag_circuits.explainer import explainer
+from rag_circuits.explainer import steps
 from rag_circuits.models.chat import LocalChat, Query, Request, answer, ask
 from rag_circuits.models.endpoint import Endpoint
 from rag_circuits.models.judge import Judge
@@ -328,7 +328,7 @@ def test_a_judge_that_fails_leaves_the_answer_unlabelled(serve):
 def test_a_teams_judge_decides_only_the_uncertain_grades(serve, tiny_chat, monkeypatch):
     chat, seen = serve(lambda *_: said("Yes"))
     grades = {"Leeds": Grade(True), "York": Grade(False), "A northern city": Grade(False, sure=False)}
-    monkeypatch.setattr(explainer, "grade_checked", lambda example, *_: grades[example.answer])
+    monkeypatch.setattr(steps, "grade_checked", lambda example, *_: grades[example.answer])
     log = [
         {"question": "Where?", "passages": ["It is in Leeds."], "gold": "Leeds", "answer": a} for a in grades
     ]

@@ -11,7 +11,7 @@ from markdown_it import MarkdownIt
 import rag_circuits as rc
 from rag_circuits.cli.main import main
 from rag_circuits.core.errors import STOPPED, Failure, InputError
-from rag_circuits.outputs.files import Explanations
+from rag_circuits.explainer.explained_log import Explanations
 from rag_circuits.outputs.gates import flagged_gate
 from rag_circuits.stats.changes import Result, group_change, outcome_of, pair_up, paired_change
 from rag_circuits.viewer.overview import Overview

@@ -16,9 +16,10 @@ from rag_circuits.core.access import Access
 from rag_circuits.core.errors import STOPPED, Failure, InputError
 from rag_circuits.core.findings import Conflict, Evidence
 from rag_circuits.core.resources import atomic_write
-from rag_circuits.outputs.files import Explanations, read_lines
+from rag_circuits.explainer.explained_log import Explanations
 from rag_circuits.outputs.folder import claim_folder
 from rag_circuits.outputs.gates import worse_gate
+from rag_circuits.outputs.stored import read_lines
 from rag_circuits.stats.changes import Result, group_change, outcome_of
 from rag_circuits.viewer.overview import Overview
 

@@ -15,7 +15,7 @@ from known_answers import known
 
 from rag_circuits.cli.main import main
 from rag_circuits.core.errors import Failure
-from rag_circuits.outputs.files import Explanations
+from rag_circuits.explainer.explained_log import Explanations
 
 TRACE, OTHER = "4bf92f3577b34da6a3ce929d0e0e4736", "0af7651916cd43dd8448eb211c80319c"
 COMMENT = "Wrong words: “60 days” (the passage has “30 days”)"

@@ -10,7 +10,6 @@ import torch
 from rag_circuits.core.errors import InputError, ModelError, RagCircuitsError
 from rag_circuits.core.example import Example, Passage
 from rag_circuits.core.prompt import Region
-from rag_circuits.diagnosis.verify import removal_drops
 from rag_circuits.explainer import cache
 from rag_circuits.models.chat import Answer, LocalChat, Query, Reply
 from rag_circuits.models.forward import record
@@ -22,6 +21,7 @@ from rag_circuits.stats.contrast import AUROC_EFFECT
 from rag_circuits.stats.contrast import verdict as decide
 from rag_circuits.study.blame import blame_table, measure_blame
 from rag_circuits.study.measure import Asker, measure
+from rag_circuits.study.removal import removal_drops
 from rag_circuits.study.results import describe_source, load_results, save_results
 from rag_circuits.study.survey import trace_by_methods
 from rag_circuits.tracing.method import Method

@@ -8,7 +8,7 @@ from rag_circuits.core.credit import Credit, answer_sentences
 from rag_circuits.core.example import Example, Passage
 from rag_circuits.core.findings import Check, Diagnosis, Evidence, Finding, Judged, Risk, Span
 from rag_circuits.core.graph import Graph, NodeKind, make_edges, make_nodes
-from rag_circuits.explainer.explanation import Explanation
+from rag_circuits.explainer.assembly import explanation_of
 from rag_circuits.models.prompts import build_prompt
 from rag_circuits.tracing.method import Method
 
@@ -38,7 +38,7 @@ def known(tokenizer, id, cause="none", question=None, *, passage="Cancel 30 days
     span = Span(at, at + 7, "60 days", verdict, Evidence(0, 0, len(passage), passage), "30 days")
     spans = (span,) * (verdict in ("contradicted", "unsupported"))
     judged, count = Judged(0, len(ANSWER), verdict, risk), len(answer_sentences(prompt))
-    return Explanation(
+    return explanation_of(
         example=example,
         answer=ANSWER,
         response=ANSWER,

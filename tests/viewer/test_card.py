@@ -18,7 +18,7 @@ from rag_circuits.core.example import Example, Passage
 from rag_circuits.core.findings import Check, Diagnosis, Evidence, Finding, Judged, Risk, Span
 from rag_circuits.core.graph import Graph, NodeKind, make_edges, make_nodes
 from rag_circuits.core.prompt import Prompt, Region
-from rag_circuits.explainer.explanation import Explanation
+from rag_circuits.explainer.assembly import explanation_of
 from rag_circuits.models.prompts import build_prompt
 from rag_circuits.report.style import CORRECT, WRONG
 from rag_circuits.tracing.method import Method
@@ -91,7 +91,7 @@ def make_card(chat_tokenizer):
             Finding("none", "No problem found."), risk, Check(verdict, 0.5, (judged,), spans)
         )
         found |= {"info": graph.info, "judged": (judged,) * len(risk.sentences)}
-        return Explanation(example=example, answer=answer, response=answer, cut_off=cut_off, **found)
+        return explanation_of(example=example, answer=answer, response=answer, cut_off=cut_off, **found)
 
     return make
 

@@ -8,7 +8,7 @@ from known_answers import known
 from playwright.sync_api import expect, sync_playwright
 
 import rag_circuits as rc
-from rag_circuits.outputs.files import Explanations
+from rag_circuits.explainer.explained_log import Explanations
 from rag_circuits.viewer import page as report
 
 HOSTILE = "<script>document.title = 'run'</script><img src=x onerror=\"document.title = 'run'\"><!--"
