@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 from ..checking.risk import RISK_FEATURES, RiskDetector, prompt_kind, setting_of
 from ..checking.risk_features import risk_features
+from ..core.alignment import answer_map
 from ..core.credit import AnswerSources, Credit, answer_sentences, response_span, shares_by_row
 from ..core.example import Example
 from ..core.findings import VERDICTS, Check, Judged, Risk
@@ -91,16 +92,10 @@ Overlaps = NDArray[np.float64]  # (the response's sentences, the check's sentenc
 
 def align(check: Check, prompt: Prompt, answer: str) -> Overlaps:
     "For each sentence of the response, how many characters it shares with each of the check's."
-    span = response_span(prompt)
-    pieces = [prompt.pieces[position] for position in span]
-    leading_space = len(answer) - len(answer.lstrip())
-    answer_start = max("".join(pieces).rfind(answer.strip()), 0) - leading_space
-    edges = np.cumsum([0, *map(len, pieces)]) - answer_start
-
+    response = answer_map(prompt, answer)
     rows = []
     for tokens in answer_sentences(prompt):
-        start = edges[tokens[0] - span.start]
-        end = edges[tokens[-1] - span.start + 1]
+        start, end = response.span_of(tokens)
         rows.append([min(judged.end, end) - max(judged.start, start) for judged in check.sentences])
     return np.array(rows, float).clip(min=0)
 
