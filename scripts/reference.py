@@ -6,6 +6,7 @@ library, so a parameter that the code does not explain is an error here.
 
 import inspect
 import pkgutil
+import re
 from argparse import SUPPRESS, Action, ArgumentParser
 from collections.abc import Callable
 from dataclasses import fields, is_dataclass
@@ -36,7 +37,6 @@ UNCOMMENTED = {
         "history": "the earlier turns of the conversation",
         "metadata": "the record's other fields",
     },
-    "Failure": {"traceback": "where the error was raised, as text"},
     "Endpoint": {"retries": "how many more times a request that fails is tried"},
     "Pipeline.answer": {"question": "what is asked"},
     "Pipeline.fit": {
@@ -90,6 +90,8 @@ def parameter_table(call: Callable[..., Any]) -> str:
     for name, explanation in explanations(call).items():
         is_required = parameters[name].default is inspect.Parameter.empty
         default = "required" if is_required else f"`{_default(parameters[name])}`"
+        if explanation.startswith("or "):  # the comment goes on from the default beside it
+            explanation = f"{_default(parameters[name])} {explanation}"
         rows.append([f"`{name}`", default, explanation])
     return _table(["Parameter", "Default", "Meaning"], rows) if rows else ""
 
@@ -134,6 +136,7 @@ def flag_table(command: str) -> str:
     for flag in _commands()[command]._actions:
         if flag.default != SUPPRESS:  # which only --help has
             about = (flag.help % vars(flag)).replace("\\", "\\\\")
+            about = re.sub(r"(?<= )--[\w-]+", r"`\g<0>`", about)  # or Quarto prints a dash
             rows.append([f"`{_spelling(flag)}`", about])
     return _table(["Argument", "Meaning"], rows)
 
