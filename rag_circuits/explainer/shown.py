@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 # %% ../../nbs/api/explainer/shown.ipynb #79d10994
 def as_shown(why: "Explanation") -> ShownAnswer:
-    "What the viewer needs of an explanation. `why.shown()` calls this."
+    "What the viewer needs of an explanation."
     trace = None
     if why.credit is not None:
         trace = ShownTrace(

@@ -16,9 +16,11 @@ from rag_circuits.core.access import Access
 from rag_circuits.core.errors import STOPPED, Failure, InputError
 from rag_circuits.core.findings import Conflict, Evidence
 from rag_circuits.core.resources import atomic_write
-from rag_circuits.outputs.files import Explanations, read_lines
+from rag_circuits.explainer.explained_log import Explanations
+from rag_circuits.explainer.shown import as_shown
 from rag_circuits.outputs.folder import claim_folder
 from rag_circuits.outputs.gates import worse_gate
+from rag_circuits.outputs.stored import read_lines
 from rag_circuits.stats.changes import Result, group_change, outcome_of
 from rag_circuits.viewer.overview import Overview
 
@@ -259,7 +261,7 @@ def test_a_group_is_no_better_for_having_no_gold_answers(other):
 )
 def test_each_fault_has_its_advice(answer, cause, action):
     overview = Overview()
-    overview.add(answer("q", cause).shown())
+    overview.add(as_shown(answer("q", cause)))
     assert [(advice.key, advice.count) for advice in overview.actions()] == [(action, 1)]
     assert overview.headline.startswith("In 1 of 1") and "no clear cause" not in overview.headline
 

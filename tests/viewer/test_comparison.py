@@ -9,7 +9,7 @@ from known_answers import known
 from playwright.sync_api import expect
 
 import rag_circuits as rc
-from rag_circuits.outputs.files import Explanations
+from rag_circuits.explainer.explained_log import Explanations
 
 RELEASED = Path(__file__).parents[1] / "data/releases/2fd79f6/stored"
 HOSTILE = "<img src=x onerror=\"document.title = 'run'\">"
