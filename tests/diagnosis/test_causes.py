@@ -14,9 +14,11 @@ from rag_circuits.core.errors import InputError
 from rag_circuits.core.example import Example, Hop, OwnPrompt, Passage
 from rag_circuits.core.findings import Check, Citation, Conflict, Evidence, Judged, Span
 from rag_circuits.core.prompt import Region
-from rag_circuits.diagnosis.causes import Case, find_cause
+from rag_circuits.diagnosis.case import read_case, with_trace
+from rag_circuits.diagnosis.causes import find_cause
 from rag_circuits.diagnosis.repair import with_passages
 from rag_circuits.diagnosis.verify import Remover, verify_blame
+from rag_circuits.explainer.shown import as_shown
 from rag_circuits.language.words import read_words
 from rag_circuits.models.judge import is_correct
 from rag_circuits.models.prompts import build_prompt
@@ -44,9 +46,8 @@ def diagnosed(example, answer, shares=None, verdict="supported", closed=None, pa
     correct = is_correct(answer, example.golds, example.question) if example.golds else None
     check = Check(verdict, 0.5, sentences, spans, **more)
     shares = shares or [0.1] * len(example.passages)
-    return find_cause(
-        Case(example, answer, check, Grade(correct, partial=partial), None, shares, lambda: closed)
-    )
+    case = read_case(example, answer, check, Grade(correct, partial=partial))
+    return find_cause(with_trace(case, shares, lambda: closed))
 
 
 def cause(answer, passages=ALL, gold="Dessel", question=QUESTION, **more):
@@ -221,7 +222,7 @@ def test_the_overview_ranks_actions_and_counts_documents(tiny_chat):
     )
     overview = Overview()
     for why in found:
-        overview.add(why)
+        overview.add(as_shown(why))
     counts = [(action.key, action.count) for action in overview.actions()]
     assert counts == [("rerank", 3), ("empty", 1), ("citations", 1)]  # a distractor is not a faulty document
     assert (overview.retrieved["b"], overview.blamed["b"]) == (4, 3)
