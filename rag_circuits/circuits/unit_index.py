@@ -188,7 +188,7 @@ class UnitIndex:
         if not (0 <= layer < len(self.layers) and 0 <= number < self.layers[layer].shape[1]):
             raise InputError(f"this index has no unit {number} in layer {layer}")
         signs = self.layers[layer][:, number]
-        if negative and len(signs) == 1:  # a feature is never negative
+        if negative and len(signs) == 1:  # only a neuron's negative peaks are kept
             return ()
         places = signs[1] if negative else signs[0]
         quotes = [self.quotes[place] for place in places if place != _NONE]

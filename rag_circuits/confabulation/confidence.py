@@ -67,14 +67,17 @@ def lexical_parts(question: str, response: str) -> dict[str, float]:
         "words": len(words),
     }
 
-# %% ../../nbs/api/confabulation/confidence.ipynb #1e9aa533
+# %% ../../nbs/api/confabulation/confidence.ipynb #b265b0e8
+_FULLY_ANOMALOUS = 4  # an answer this many times longer or shorter than the mean earns nothing for its length
+
+
 def lexical_confidence(
     parts: Mapping[str, Any],  # from `lexical_parts`, or a table with those columns
     typical: float,  # the data set's mean number of words
 ) -> Any:
     "The paper's weighted sum of the lexical signals, from 0 to 1."
     relative_length = np.maximum(parts["words"], 1) / typical
-    anomaly = np.minimum(1, np.abs(np.log(relative_length)) / math.log(4))
+    anomaly = np.minimum(1, np.abs(np.log(relative_length)) / math.log(_FULLY_ANOMALOUS))
     confidence = (
         0.30 * (1 - parts["hedging"])
         + 0.20 * (1 - parts["struggle"])

@@ -222,6 +222,9 @@ def _history(values: Any) -> tuple[Turn, ...]:
     )
 
 # %% ../../nbs/api/logs/fields.ipynb #c9058a6b
+_LABEL_WORDS = 5  # a longer text is no name for a prompt, such as "support v2"
+
+
 def _holds_passages(example: Example, messages: _Messages) -> bool:
     "Whether a passage is in the messages. With no passages, whether the question is there among other words."
     question = example.question.strip()
@@ -252,7 +255,9 @@ def _with_text_prompt(example: Example, prompt: Any) -> Example:
     if text and question in ("", text.strip()):
         return replace(example, question=example.question or text)
 
-    instructs = len(text.split()) > 5 or re.search(r"(?i)^\s*(you|answer|be|use)\s|\s.*[.!:]\s*$|。", text)
+    instructs = len(text.split()) > _LABEL_WORDS or re.search(
+        r"(?i)^\s*(you|answer|be|use)\s|\s.*[.!:]\s*$|。", text
+    )
     asks_or_is_template = question in text or re.search(r"\{\w+\}|\{\{ \w+ \}\}|\?\s*$", text)
     if instructs and not asks_or_is_template and example.system is None:
         note = "The field 'prompt' holds no passage, so it was read as the system message."

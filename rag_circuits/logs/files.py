@@ -215,6 +215,7 @@ def _from_rows(name: str, unit: str, rows: Iterator[Row]) -> Iterator[Record]:
         yield Record(row.number, where, dict(row.fields), row.problem, cells=True, notes=notes)
 
 # %% ../../nbs/api/logs/files.ipynb #8ebff820
+_OPENING = 200  # characters of a line that are enough to tell its format
 _TEXT_BEFORE_JSON = re.compile(r"\s*[^\s\[{][^\r\n]*[\r\n]+[\[{]\s*\Z")
 _ARRAY = re.compile(r"\s*\[\s*([\[{\]]|\Z)")
 _INDENTED_OBJECT = re.compile(r"\s*\{(?:[^\r\n]*[\[{,])?[ \t]*(\r\n?+|\n)(?!\{)")
@@ -227,8 +228,8 @@ def _text_records(name: str, source: _Lines, known: Known | None) -> Iterator[Re
     filled = ((number, line) for number, line in lines if not line.isspace())
     start, first = next(filled, (source.number, ""))
     top = [(start, first), *islice(lines, 1)]
-    beginnings = [line[:200] for _, line in top]
-    opening = "".join(beginnings) + source.unfinished[:200]
+    beginnings = [line[:_OPENING] for _, line in top]
+    opening = "".join(beginnings) + source.unfinished[:_OPENING]
     lines = chain(top, lines)
 
     if _TEXT_BEFORE_JSON.match(opening):
@@ -266,11 +267,16 @@ def _text_file(name: str, source: _Lines, known: Known | None) -> Iterator[Recor
 
 # %% ../../nbs/api/logs/files.ipynb #f4015ea7
 _TRIAL_BYTES = 16_000_000  # the start of a gzip file, which is unpacked to see how much it grows
+_ALWAYS_PLAUSIBLE = 32_000_000  # bytes; so little does no harm, however much it grew
+_MOST_GROWTH = 250  # text shrinks far less than this, unless it was made to fill the memory
+_OBJECT_BYTES = 20  # added for each list or object, which takes more memory than its brackets
 
 
 def _require_plausible(unpacked: int, packed: int) -> None:
-    if unpacked > 32_000_000 + 250 * packed:
-        raise InputError("it unpacks to over 250 times its size; if it is a real log, unpack it first")
+    if unpacked > _ALWAYS_PLAUSIBLE + _MOST_GROWTH * packed:
+        raise InputError(
+            f"it unpacks to over {_MOST_GROWTH} times its size; if it is a real log, unpack it first"
+        )
 
 
 def _gunzipped(file: Any) -> gzip.GzipFile:
@@ -281,7 +287,7 @@ def _gunzipped(file: Any) -> gzip.GzipFile:
             if not block:
                 break
             objects += block.count(b"{") + block.count(b"[")
-            _require_plausible(trial.tell() + 20 * objects, file.tell())
+            _require_plausible(trial.tell() + _OBJECT_BYTES * objects, file.tell())
     file.seek(0)
     return gzip.open(file)
 
@@ -365,6 +371,7 @@ def _file(path: Path | None, known: Known | None, encoding: str | None) -> Itera
         yield Record(0, name, problem=f"can't be read: {getattr(error, 'strerror', None) or error}")
 
 # %% ../../nbs/api/logs/files.ipynb #887297cf
+_MOST_BROKEN = 1000  # broken records that are held back while we wait for a sound one
 _SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".xlsx", ".parquet")
 
 
@@ -416,6 +423,6 @@ def read_records(
     seen = []
     for record in records:
         seen.append(record)
-        if not record.problem or len(seen) > 1000:
+        if not record.problem or len(seen) > _MOST_BROKEN:
             return chain(seen, records)
     raise InputError(f"{seen[0].where}: {seen[0].problem}")

@@ -89,6 +89,9 @@ def _unquoted(value: Any) -> Any:
     return value
 
 # %% ../../nbs/api/logs/spans.ipynb #858007e2
+_DEEPEST_KEY = 16  # dots; no tracing tool nests so deep, and each level is a recursive call
+
+
 def _nested(value: Any) -> Any:
     "The value with its dotted keys turned into nested objects, and numbered keys into lists."
     if isinstance(value, list):
@@ -99,7 +102,7 @@ def _nested(value: Any) -> Any:
     groups: dict[str, Any] = {}
     for key, item in value.items():
         first, dot, rest = key.partition(".")
-        if item is None or key.count(".") >= 16:
+        if item is None or key.count(".") >= _DEEPEST_KEY:
             continue
         inner = item
         if dot:

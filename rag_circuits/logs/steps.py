@@ -12,7 +12,6 @@ import re
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import Any
 
 from ..core.errors import InputError
@@ -175,7 +174,7 @@ def _answer_field(value: Any) -> str:
 
 # %% ../../nbs/api/logs/steps.ipynb #56edf4cd
 _TEXT = ("text", "page_content", "content")
-_FOUND = (
+_DOCUMENT_KEYS = (
     *("artifact", "documents", "docs", "output", "nodes", "source_nodes", "results", "retrievalResults"),
     *("matches", "hits", "points", "passages", "chunks", "contexts", "context", "result", "content"),
 )
@@ -207,7 +206,7 @@ def _documents_in(output: Any, split: bool = False) -> dict[str, Any] | None:
     content = maybe_spelled_out(output)
     while isinstance(content, Mapping):
         fields = message_fields(content) if "type" in content else content
-        keys = [key for key in _FOUND if fields.get(key) is not None]
+        keys = [key for key in _DOCUMENT_KEYS if fields.get(key) is not None]
         if not keys:
             break
         content = maybe_spelled_out(fields[keys[0]])
@@ -237,6 +236,10 @@ _HELPER_PROMPT = re.compile(
 )
 
 # %% ../../nbs/api/logs/steps.ipynb #5c72e597
+_NO_REPLY = Message("assistant", ())
+_INSTRUCTIONS = 200  # characters; a message's instructions come first, and its passages may say anything
+
+
 @dataclass(eq=False)
 class Step:
     "A span in its place in the tree."
@@ -255,28 +258,20 @@ class Step:
     outer_question: str = ""  # the input of the outermost span around it that has one
     shown: frozenset[str] = frozenset()  # the output of the outermost span around it that has one
     has_output: bool = False  # that output is plain text, or has a field that is named like an answer
+    question: str = ""  # in its own input
+    prompt: list[Message] = field(default_factory=list)  # of a model call
+    reply: Message = _NO_REPLY
+    helper_signs: int = 0  # how many of its name and its prompt suggest a grader or a rewriter, from 0 to 2
 
-    @cached_property
-    def question(self) -> str:
-        return _question_in(self.span.input).strip()
 
-    @cached_property
-    def prompt(self) -> list[Message]:
-        with suppress(InputError):
-            return request_messages(self.span.input)
-        return []
-
-    @cached_property
-    def reply(self) -> Message:
-        with suppress(InputError):
-            return response_message(self.span.output)
-        return Message("assistant", ())
-
-    @cached_property
-    def helper_signs(self) -> int:
-        "How many of its name and its prompt suggest a grader or a rewriter, from 0 to 2."
-        prompted = any(_HELPER_PROMPT.search(message.text[:200]) for message in self.prompt)
-        return int(self.helper) + int(prompted)
+def _read_call(step: Step) -> None:
+    "Fill in a model call's prompt, its reply and its signs. What can't be read stays empty."
+    with suppress(InputError):
+        step.prompt = request_messages(step.span.input)
+    with suppress(InputError):
+        step.reply = response_message(step.span.output)
+    prompted = any(_HELPER_PROMPT.search(message.text[:_INSTRUCTIONS]) for message in step.prompt)
+    step.helper_signs = int(step.helper) + int(prompted)
 
 # %% ../../nbs/api/logs/steps.ipynb #ce85e304
 def said(step: Step) -> str:
@@ -456,6 +451,8 @@ def _mark_downward(nodes: list[Step]) -> None:
     "Mark what each span is inside, parents first."
     for step in nodes:
         whole = step is nodes[0] or (step.retrieves and step.generates)
+        if whole or step.documents is not None:
+            step.question = _question_in(step.span.input).strip()
         if whole and step.span.kind == "other" and step.documents is None and not step.in_tool:
             step.outer_question = step.outer_question or step.question
             if not step.shown:
@@ -513,6 +510,8 @@ def steps_of(spans: list[TraceSpan]) -> tuple[TraceSpan, list[Step]]:
 
     included = [step for step in nodes if not step.excluded]
     models = [step for step in included if step.span.kind == "llm" and not step.replaced]
+    for step in models:
+        _read_call(step)
     retrievals = [step for step in included if step.documents is not None]
     if not retrievals:
         retrievals = [step for step in map(_from_prompt, models) if step.documents]

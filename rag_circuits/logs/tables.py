@@ -21,11 +21,12 @@ from ..core.errors import InputError
 
 # %% ../../nbs/api/logs/tables.ipynb #f1de74f7
 Known = Callable[[str], bool]  # whether the caller reads a column of this name
-_TITLE_ROWS = 30
+_TITLE_ROWS = 30  # the header is looked for among this many rows
+_LONGEST_NAME = 200  # characters; a longer cell is no column's name
 
 
 def _score(cells: Sequence[str], known: Known) -> int:
-    return sum(known(cell.strip()) for cell in cells if len(cell) < 200)
+    return sum(known(cell.strip()) for cell in cells if len(cell) < _LONGEST_NAME)
 
 
 def _column_names(header: Sequence[str], known: Known) -> list[str]:
@@ -234,6 +235,7 @@ def delimited_rows(lines: Iterator[Line], known: Known) -> Iterator[Row]:
     return _rows(splitter, best.cells, _column_names(best.cells, known))
 
 # %% ../../nbs/api/logs/tables.ipynb #4dadd8d6
+_SHEET_ROWS = 1 << 20  # the most that Excel allows
 _DEFAULT_DATES = ("general", "mm-dd-yy", "m/d/yy h:mm", "yyyy-mm-dd h:mm:ss", "yyyy-mm-dd hh:mm:ss")
 _DATE_DOT = re.compile(r'("[^"]*"|\\.)|\.(?!0)')  # outside quotes, and not before parts of a second
 
@@ -268,7 +270,7 @@ def _sheet_rows(saved: Any, typed: Any) -> Iterator[tuple[int, list[str]]]:
     for sheet in (saved, typed):
         sheet.reset_dimensions()  # some programs record the wrong size, which would hide rows
     rows = zip(saved.iter_rows(), typed.iter_rows(), strict=True)
-    for number, (saved_row, typed_row) in enumerate(islice(rows, 1 << 20), 1):
+    for number, (saved_row, typed_row) in enumerate(islice(rows, _SHEET_ROWS), 1):
         cells = []
         for saved_cell, typed_cell in zip(saved_row, typed_row, strict=True):
             # A formula whose saved value is "" has the type "str".

@@ -109,6 +109,9 @@ class _Call:
     shown: int = 0  # `_WHOLE_OUTPUT` if its text is the trace's output, `_PART_OF_OUTPUT` if it is in that
 
 # %% ../../nbs/api/logs/traces.ipynb #e1788352
+_RECENT_RETRIEVALS = 20  # whose queries may be a call's question; this bounds the work in a long trace
+
+
 def _question(call: _Call, passages: _Finder) -> str:
     step = call.step
     asked = last_asked(step)
@@ -117,7 +120,7 @@ def _question(call: _Call, passages: _Finder) -> str:
     inputs = [text for text in (step.outer_question, branch_question) if text]
     if holds_passages:  # a whole prompt is no question
         inputs = [text for text in inputs if text != asked]
-    recent = reversed(call.retrievals[-20:])
+    recent = reversed(call.retrievals[-_RECENT_RETRIEVALS:])
     queries = [retrieval.query for retrieval in recent if retrieval.query]
 
     if holds_passages or not asked:

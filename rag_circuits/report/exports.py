@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from ..core.conversion import to_networkx
+from ..core.conversion import UNIT_TOKENS, promoted_by, to_networkx
 from ..core.errors import InputError, require_choice
 from ..core.graph import Graph, NodeKind
 from ..core.graph_files import info_json, save_graph
@@ -44,6 +44,7 @@ def _write_graphml(graph: Graph, path: Path) -> None:
         draft.write_bytes(xml.getvalue().replace(b"\r", b"&#13;"))  # a parser reads a bare one as a newline
 
 # %% ../../nbs/api/report/exports.ipynb #aa49f184
+_LABEL_TOKENS = 3  # a viewer has little room for a label
 # A viewer splits labels at quotation marks, and shows them as HTML.
 _QUOTABLE = str.maketrans({'"': "”", "<": "‹", "\n": "⏎"})
 
@@ -61,13 +62,19 @@ def _node(name: object, feature: int, row: object, position: int, kind: str, lab
     }
 
 
-def _inner_node(node: np.void, piece: str, is_source: bool) -> dict[str, Any]:
+def _quoted(token: str) -> str:
+    return f"“{token.translate(_QUOTABLE)}”"
+
+
+def _inner_node(node: np.void, piece: str, promoted: list[str], is_source: bool) -> dict[str, Any]:
     kind, position, layer, index, activation = node.item()
-    token = f"“{piece.translate(_QUOTABLE)}”"
+    token = _quoted(piece)
     match kind:
         case NodeKind.UNIT:
             paired = (layer + index) * (layer + index + 1) // 2 + index
             label = f"Unit {index} at {token}"
+            if promoted:
+                label = f"Promotes {', '.join(map(_quoted, promoted[:_LABEL_TOKENS]))} at {token}"
             unit = _node(index, paired, layer, position, "cross layer transcoder", label)
             return unit | {"activation": activation}
         case NodeKind.ERROR:
@@ -95,7 +102,8 @@ def _nodes(graph: Graph, pieces: list[str], decode: Callable[[int], str] | None)
     for number, node in enumerate(graph.nodes):
         kind, position, _, index, probability = node.item()
         if kind != NodeKind.LOGIT:
-            nodes.append(_inner_node(node, pieces[position], is_source=number not in targets))
+            promoted = promoted_by(graph, node)
+            nodes.append(_inner_node(node, pieces[position], promoted, is_source=number not in targets))
             continue
 
         is_next_token = ids[position + 1 : position + 2] == (index,)
@@ -171,6 +179,8 @@ def to_neuronpedia(
     pieces = _pieces(graph)
     nodes = _nodes(graph, pieces, decode)
     names = [node["node_id"] for node in nodes]
+    settings = json.loads(info_json(graph), parse_constant=str)
+    settings.pop(UNIT_TOKENS, None)  # they are in the labels
     inflow = np.bincount(graph.edges["target"], np.abs(graph.edges["weight"]), minlength=1)
     return {
         "metadata": {
@@ -181,7 +191,7 @@ def to_neuronpedia(
             "prompt": "".join(pieces),
             "schema_version": 1,
             "info": {"generator": {"name": "rag_circuits"}},
-            "generation_settings": {"rag_circuits": json.loads(info_json(graph), parse_constant=str)},
+            "generation_settings": {"rag_circuits": settings},
         },
         "qParams": {
             "pinnedIds": [],

@@ -72,14 +72,14 @@ def entities_in(text: str, subjects: Collection[str]) -> dict[str, str]:
 # %% ../../nbs/api/retrieval/graph.ipynb #48cdaf01
 def entity_graph(corpus: Corpus) -> nx.Graph:
     "Join each passage's index to its entities' names. An edge's `subject` is true for the passage's title."
-    store = Store("indexes")
-    key = make_key(index="entities", corpus=corpus.digest, version=1)
     subjects = [subject_of(passage.title) for passage in corpus.passages]
-    saved = store.get(key)
-    if saved is None:
+
+    def find_mentions() -> dict[str, list[dict[str, str]]]:
         known = set(subjects) - {""}
-        saved = {"mentions": [entities_in(passage.text, known) for passage in corpus.passages]}
-        store.put(key, saved)
+        return {"mentions": [entities_in(passage.text, known) for passage in corpus.passages]}
+
+    key = make_key(index="entities", corpus=corpus.digest, version=1)
+    saved = Store("indexes").get_or_compute(key, find_mentions)
 
     graph = nx.Graph()
     for place, (subject, mentions) in enumerate(zip(subjects, saved["mentions"], strict=True)):
@@ -201,12 +201,15 @@ class GraphRetriever:
         return retrieved_at(self.corpus, ordered, cosines, paths)
 
 # %% ../../nbs/api/retrieval/graph.ipynb #18ef6db0
+_STEP_TOKENS = 28  # room for one short sentence
+
+
 def _next_step_request(question: str, retrieved: Retrieved, thoughts: list[str]) -> Request:
     so_far = f"Reasoning so far: {' '.join(thoughts)}\n" if thoughts else ""
     note = f"{so_far}Write only the next step of the reasoning: one new fact that leads to the answer."
     opening = "Next, we know that" if thoughts else "First, we know that"
     query = Query(question, retrieved.passages, note=note)
-    return Request(query.messages, opening=opening, tokens=28)
+    return Request(query.messages, opening=opening, tokens=_STEP_TOKENS)
 
 
 def _with_best_new(retrieved: Retrieved, more: Retrieved) -> Retrieved:

@@ -114,6 +114,7 @@ def step(pair: Pair) -> int | None:
 
 # %% ../../nbs/api/stats/changes.ipynb #37c9b217
 _Z = 1.959964  # the half-width of a 95% interval, in standard errors
+_NARROW = 0.1  # an interval this wide rules out a change of over five questions in a hundred
 
 
 def _per_hundred(share: float) -> str:
@@ -144,7 +145,7 @@ class Change:
         way = "better" if self.gain > 0 else "worse"
         if self.sure:
             return f"It is {way}, by more than chance would explain."
-        if not self.gain and self.high - self.low <= 0.1:
+        if not self.gain and self.high - self.low <= _NARROW:
             return "It is no better and no worse."
         looks = f"It looks {way}, but" if self.gain else "It looks the same, but"
         asked = counted(self.questions, "question")

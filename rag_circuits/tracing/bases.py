@@ -183,13 +183,14 @@ class _Features:
         fired = self.activations[positions]
         b_enc = self._coder.b_enc
         active = effects * (fired != 0)
+        booked = active  # the gradient whose bias is charged to this token
         if self._for_shares:
-            negative_bias = b_enc.clamp(max=0)
-            active *= torch.where(fired > 0, fired / (fired - negative_bias), 0)
-            b_enc = b_enc.clamp(min=0)
+            has_threshold = (fired > 0) & (b_enc < 0)  # a top-k feature may be negative
+            booked = active * ~has_threshold
+            active *= torch.where(has_threshold, fired / (fired - b_enc), 1)
 
         inner = matmul(active, self._coder.W_enc.T)
-        bias = bias_credit(active, b_enc) + self._input_bias(inner)
+        bias = bias_credit(booked, b_enc) + self._input_bias(inner)
         scale = self._state.mlp_scale[positions]
         return self._to_stream(inner, scale), bias
 

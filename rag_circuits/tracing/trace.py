@@ -31,6 +31,7 @@ from .direct import DirectGraph
 from .feature import StrongestUnits, feature_graph, feature_graph_by_influence
 from .flow import FlowGraph, ResponseFlow
 from .method import Method
+from .promotion import with_promotions
 from rag_circuits.tracing.targets import (
     Predictions,
     Target,
@@ -293,6 +294,8 @@ def trace(
     # Build the graph, and prune it.
     info = _graph_info(model, method, transcoders, span)
     unpruned = replace(build(), prompt=prompt).with_info(**info)
+    if method.view == "unit" and model.tokenizer is not None:
+        unpruned = with_promotions(unpruned, model, transcoders)
     sources = _sources(flow, target, credit, by_token, by_sentence)
     graph = finish_graph(unpruned, method)
     return Trace(credit, graph, unpruned, float(asked.log_probs.sum()), sources)

@@ -46,6 +46,9 @@ def reconstruct(coder: Any, x: Tensor) -> tuple[Tensor, Tensor]:
     return output, activations
 
 # %% ../../nbs/api/transcoders/sets.ipynb #aee811b9
+_COUNTS = ("k", "signed_k")
+
+
 def _all_finite(tensor: Tensor) -> bool:
     extremes = torch.stack([tensor.amin(), tensor.amax()])
     return bool(extremes.isfinite().all())
@@ -68,19 +71,38 @@ def _check_weights(weights: Mapping[str, Tensor], width: int) -> None:
         "b_dec": (width,),
         "threshold": (features,),
         "W_skip": (width, width),
+        "k": (),
+        "signed_k": (),
     }
     for name, tensor in weights.items():
         if name not in shapes:
-            raise ModelError(f"it holds {name}, which is not part of a ReLU or JumpReLU transcoder")
+            raise ModelError(f"it holds {name}, which is not part of a ReLU, JumpReLU or top-k transcoder")
         if tensor.shape != shapes[name]:
             raise ModelError(f"its {name} has shape {tuple(tensor.shape)}, not {shapes[name]}")
         if not tensor.numel() or not _all_finite(tensor):
             raise ModelError(f"its {name} is empty or not finite")
+        if name in _COUNTS and not 1 <= tensor <= features:
+            raise ModelError(f"its k is {int(tensor)}, and it has {features} features")
+    if len(weights.keys() & {"threshold", *_COUNTS}) > 1:
+        raise ModelError("it is top-k and has thresholds too")
+
+# %% ../../nbs/api/transcoders/sets.ipynb #5da6c58f
+class _SignedTopK(torch.nn.Module):
+    "Keeps each row's `k` largest values. SAELens's `TopK` also drops the negative ones."
+
+    def __init__(self, k: int) -> None:
+        super().__init__()
+        self.k = k
+
+    def forward(self, pre: Tensor) -> Tensor:
+        top = pre.topk(self.k, sorted=False)
+        return torch.zeros_like(pre).scatter_(-1, top.indices, top.values)
 
 
 def make_transcoder(weights: Mapping[str, Tensor], **metadata: str) -> Any:
     "The SAELens transcoder that holds these tensors, named and shaped as SAELens has them."
     from sae_lens import SAE
+    from sae_lens.saes.topk_sae import TopK
 
     architecture = "skip_transcoder" if "W_skip" in weights else "transcoder"
     if "threshold" in weights:
@@ -96,15 +118,23 @@ def make_transcoder(weights: Mapping[str, Tensor], **metadata: str) -> Any:
         "d_out": decoder.shape[1],
     }
     coder = SAE.from_dict(settings)
-    coder.load_state_dict(weights, assign=True)
+    parameters = {name: tensor for name, tensor in weights.items() if name not in _COUNTS}
+    coder.load_state_dict(parameters, assign=True)
+    if "k" in weights:
+        coder.activation_fn = TopK(int(weights["k"]))
+    if "signed_k" in weights:
+        coder.activation_fn = _SignedTopK(int(weights["signed_k"]))
     return coder.to(decoder.device).requires_grad_(False).eval()
 
 # %% ../../nbs/api/transcoders/sets.ipynb #47f32474
+_SAMPLED = 4093  # numbers of each tensor; a prime, so that they do not all fall in a few columns
+
+
 def _digest(weights: Mapping[str, Tensor]) -> bytes:
     "A hash of each tensor's name, its shape, and an evenly spaced sample of its values."
     digest = hashlib.sha256()
     for name, tensor in sorted(weights.items()):
-        stride = (tensor.numel() // 4093) | 1
+        stride = (tensor.numel() // _SAMPLED) | 1
         places = torch.arange(0, tensor.numel(), stride, device=tensor.device)
         sample = tensor.take(places).float().cpu().numpy()
         digest.update(f"{name}{tuple(tensor.shape)}".encode())
@@ -143,8 +173,9 @@ class _Layers:
             return self._passing[layer]
 
         self._passing.clear()
-        weights = self._checked(layer)
-        copies = {name: tensor.to(self.device, self._dtype, copy=True) for name, tensor in weights.items()}
+        copies = {}
+        for name, tensor in self._checked(layer).items():
+            copies[name] = tensor if name in _COUNTS else tensor.to(self.device, self._dtype, copy=True)
         coder = make_transcoder(copies)
         size = sum(parameter.nbytes for parameter in coder.parameters())
         if size <= self._room:

@@ -50,13 +50,17 @@ RECIPES = {
 }
 
 # %% ../../nbs/api/transcoders/step.ipynb #ae5fb272
+_VARIANCE_FLOOR = 1e-3  # of the mean variance, so that whitening does not blow up an empty direction
+_OUTLIER = 4  # times the usual length
+
+
 def standard_frame(x: Tensor, y: Tensor) -> dict[str, Tensor]:
     "Coordinates in which a sample of an MLP's inputs and outputs has about unit variance."
     x_mean = x.mean(0)
     covariance = matmul((x - x_mean).T, x - x_mean) / len(x)
     variances, axes = torch.linalg.eigh(covariance)
     del covariance
-    variances = variances.clamp(min=0) + 1e-3 * variances.mean() + 1e-12
+    variances = variances.clamp(min=0) + _VARIANCE_FLOOR * variances.mean() + 1e-12
     gains = variances**-0.25 / variances.sqrt().mean().sqrt()
     whiten = matmul(axes * gains, axes.T)
 
@@ -68,12 +72,15 @@ def standard_frame(x: Tensor, y: Tensor) -> dict[str, Tensor]:
 
 def clip_rows(rows: Tensor) -> Tensor:
     "Shorten the rows, in standard coordinates, that are over four times the usual length."
-    limit = 4 * rows.shape[1] ** 0.5
+    limit = _OUTLIER * rows.shape[1] ** 0.5
     lengths: Tensor = vector_norm(rows, dim=1, keepdim=True)
     factors = lengths.clamp(min=limit).reciprocal().mul(limit)
     return rows * factors
 
 # %% ../../nbs/api/transcoders/step.ipynb #e5c93f36
+_UP_WEIGHT = 0.7  # of `u` against `g`, when both have unit variance
+
+
 def _spread(values: Tensor) -> Tensor:
     "Each neuron's standard deviation over the tokens, as a column to divide by."
     return values.std(0)[:, None] + 1e-12
@@ -89,7 +96,7 @@ def _neuron_directions(mlp: Mlp, x: Tensor, features: int, random: torch.Generat
     else:
         up = mlp.up(x.to(mlp.up.weight.dtype)).float()
         neurons = neurons * up
-        up_directions = 0.7 * mlp.up.weight / _spread(up)
+        up_directions = _UP_WEIGHT * mlp.up.weight / _spread(up)
         neurons -= neurons.mean(0)
         power = torch.stack([side.relu().square().mean(0) for side in (neurons, -neurons)])
         directions = torch.cat([directions + up_directions, directions - up_directions])
@@ -102,6 +109,9 @@ def _neuron_directions(mlp: Mlp, x: Tensor, features: int, random: torch.Generat
     return torch.cat([best, filling.to(x.device)])
 
 # %% ../../nbs/api/transcoders/step.ipynb #dab2daee
+_RIDGE = 0.1  # of a feature's mean energy; it keeps rare features from getting huge decoders
+
+
 def head_start(
     mlp: Mlp,
     x: Tensor,  # a sample of its inputs
@@ -129,7 +139,7 @@ def head_start(
     mean = active.mean(1)
     active -= mean[:, None]
     gram = matmul(active, active.T)
-    ridge = 0.1 * gram.diagonal().mean() + 1e-6
+    ridge = _RIDGE * gram.diagonal().mean() + 1e-6
     gram.diagonal().add_(ridge)
     outputs = clip_rows((y - frame["y_mean"]) / frame["y_scale"])
     products = matmul(active, outputs)
@@ -220,28 +230,38 @@ _WARM_UP = 0.05  # the share of the steps in which the learning rate rises
 _COOL_DOWN = 0.6  # the share in which it falls to zero
 _INTEGRAL_GAIN = 0.15  # of the penalty's controller
 _PROPORTIONAL_GAIN = 2
+_FIRST_PENALTY = 0.25  # where the controller starts
+_PENALTY_RANGE = (1e-4, 1e3)  # it stays within this, so that it can come back in a few steps
+_LARGEST_MISS = 0.5  # in the logarithm of the L0, so that one odd batch moves the penalty little
+_FEWEST_WARM_STEPS = 10
+_OUTPUT_BIAS_SLOWER = 10  # every token pulls on this bias, so it learns this many times more slowly
 
 
 def _rates(state: dict[str, Tensor], peak: float, steps: int) -> dict[str, float]:
     "Each weight's learning rate at the state's step."
     step = float(state["W_enc.step"])
-    rising = (step + 1) / max(_WARM_UP * steps, 10)
+    rising = (step + 1) / max(_WARM_UP * steps, _FEWEST_WARM_STEPS)
     falling = (steps - step) / (_COOL_DOWN * steps)
     rate = peak * min(rising, 1, falling)
 
     size = float(state["size"])
     width = len(state["b_dec"])
     matrix_rate = rate * size / width**0.5
-    return {"W_enc": matrix_rate, "b_enc": rate * size, "W_dec": matrix_rate, "b_dec": rate / 10}
+    return {
+        "W_enc": matrix_rate,
+        "b_enc": rate * size,
+        "W_dec": matrix_rate,
+        "b_dec": rate / _OUTPUT_BIAS_SLOWER,
+    }
 
 
 def _steer(state: dict[str, Tensor], l0: float, target: int) -> None:
     "Raise the penalty if the batch's L0 is over the target, and lower it if it is under."
     miss = math.log(max(l0, 1e-3) / target)
-    miss = min(max(miss, -0.5), 0.5)
+    miss = min(max(miss, -_LARGEST_MISS), _LARGEST_MISS)
     settled = state["settled"]
     settled.mul_(math.exp(_INTEGRAL_GAIN * miss))
-    settled.clamp_(1e-4, 1e3)
+    settled.clamp_(*_PENALTY_RANGE)
     state["penalty"] = settled * math.exp(_PROPORTIONAL_GAIN * miss)
 
 
@@ -289,8 +309,8 @@ class Learner:
             state["b_dec"] = y.float().mean(0)
         else:
             state = head_start(mlp, x.float(), y.float(), features=features, l0=l0, random=random)
-            state["penalty"] = torch.tensor(0.25)
-            state["settled"] = torch.tensor(0.25)
+            state["penalty"] = torch.tensor(_FIRST_PENALTY)
+            state["settled"] = torch.tensor(_FIRST_PENALTY)
 
         for name in _WEIGHTS:
             state[f"{name}.mean"] = torch.zeros_like(state[name])

@@ -45,6 +45,9 @@ def _shared_opening(ids: NDArray[np.int64], other: NDArray[np.int64]) -> int:
     return int(same.cumprod().sum())
 
 # %% ../../nbs/api/transcoders/training.ipynb #c0a025ef
+_RECENT_PROMPTS = 16  # a prompt's opening is compared with this many, since a log may mix several templates
+
+
 @dataclass(frozen=True, eq=False)
 class TokenPlan:
     "The tokens to train on, in order."
@@ -68,7 +71,7 @@ def plan_tokens(
     plan = TokenPlan([], [])
     wanted = tokens
     random = np.random.default_rng(seed)
-    recent: deque[NDArray[np.int64]] = deque(maxlen=16)
+    recent: deque[NDArray[np.int64]] = deque(maxlen=_RECENT_PROMPTS)
     for prompt in prompts:
         ids = token_ids(network, prompt)
         repeated = max((_shared_opening(ids, other) for other in recent), default=0)
