@@ -12,7 +12,14 @@ from rag_circuits.circuits import unit_index
 from rag_circuits.circuits.labels import UnitLabel, label_units
 from rag_circuits.circuits.unit_index import UnitIndex, marked_context
 from rag_circuits.core.access import Access
+from rag_circuits.core.conversion import to_networkx
 from rag_circuits.core.errors import InputError
+from rag_circuits.core.example import Example, Passage
+from rag_circuits.core.graph import NodeKind
+from rag_circuits.models.prompts import build_prompt
+from rag_circuits.report.exports import to_neuronpedia
+from rag_circuits.tracing.method import Method
+from rag_circuits.tracing.trace import trace
 
 TEXTS = [
     "Staff in Germany may carry over 10 days.",
@@ -168,3 +175,21 @@ def test_a_damaged_or_newer_file_is_refused(index, tmp_path):
     safetensors.numpy.save_file({}, path, {"rag_circuits.unit index": json.dumps({"version": 2})})
     with pytest.raises(InputError, match="upgrade"):
         UnitIndex.load(path)
+
+
+def test_a_graph_of_units_is_exported_with_the_tokens_that_each_pushes_for(tiny_chat):
+    example = Example("1", "Which river?", (Passage("It is on the Dessel."),), answer="Dessel")
+    prompt = build_prompt(tiny_chat.tokenizer, example)
+    graph = trace(tiny_chat, prompt, Method(graph="feature", view="unit", nodes=16)).graph
+    exported = to_neuronpedia(graph)
+    converted = to_networkx(graph)
+
+    signs = set()
+    for number, (kind, _, layer, unit, activation) in enumerate(graph.nodes.tolist()):
+        if kind == NodeKind.UNIT:
+            tokens = label_units(tiny_chat, [(layer, unit)])[0].at(activation).promotes
+            assert converted.nodes[number]["promotes"] == ", ".join(map(repr, tokens))
+            assert exported["nodes"][number]["clerp"].startswith("Promotes “")
+            signs.add(activation > 0)
+    assert signs == {True, False}
+    assert "unit_tokens" not in exported["metadata"]["generation_settings"]["rag_circuits"]

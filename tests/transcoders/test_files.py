@@ -14,10 +14,12 @@ from sae_lens import SAE, JumpReLUSkipTranscoder, JumpReLUTranscoder, SkipTransc
 from sae_lens.loading import pretrained_sae_loaders
 from sae_lens.loading.pretrained_saes_directory import get_pretrained_saes_directory
 from safetensors.torch import load_file, save_file
-from tiny_models import random_hf
+from tiny_models import answered, random_hf, random_ids
 
 from rag_circuits.core.errors import InputError, ModelError
 from rag_circuits.models.loading import load_model
+from rag_circuits.tracing.method import Method
+from rag_circuits.tracing.trace import trace
 from rag_circuits.transcoders import sets
 from rag_circuits.transcoders.files import find_transcoders, load_transcoders, save_transcoders
 from rag_circuits.transcoders.sets import TranscoderSet, make_transcoder, reconstruct
@@ -228,7 +230,9 @@ def test_bad_weights_are_refused_with_their_layer(model, tmp_path, change, cause
         ("config.yaml", "model_kind: [", "can't read"),
         ("config.yaml", "", "can't read"),
         ("config.yaml", "model_kind: cross_layer_transcoder", "cross-layer"),
-        ("config.yaml", f"{CONFIG}activation: topk\nk: 8", "top-k"),
+        ("config.yaml", f"{CONFIG}activation: topk", "needs `k`"),
+        ("config.yaml", f"{CONFIG}activation: topk\nk: 41", "k is 41, and it has 40 features"),
+        ("config.yaml", f"{CONFIG}activation: gelu", "their activation is 'gelu'"),
         ("config.yaml", f"{CONFIG}transcoders: one.npz", "must list one file for each layer"),
     ],
 )
@@ -443,3 +447,98 @@ def test_a_set_serves_only_the_weights_and_type_that_it_was_loaded_for(model, tm
         loaded.require_model(model)
     with pytest.raises(ModelError, match="another revision"):
         loaded.require_model(load_model(random_hf("gpt2"), dtype="bfloat16"))
+
+
+SPARSIFY = {"activation": "topk", "num_latents": 40, "k": 12, "skip_connection": True, "transcode": True}
+
+
+def with_skip(model):
+    layers = with_extras(own_neurons(model))
+    return [{name: weight for name, weight in layer.items() if name != "threshold"} for layer in layers]
+
+
+def write_sparsify(folder, layers, config=SPARSIFY, name="layers.{}.mlp"):
+    for number, weights in enumerate(layers):
+        part = folder / name.format(number)
+        part.mkdir(parents=True)
+        (part / "cfg.json").write_text(json.dumps(config))
+        tensors = {"encoder.weight": weights["W_enc"].T.contiguous(), "encoder.bias": weights["b_enc"]}
+        tensors |= {key: weights[key] for key in ("W_dec", "b_dec", "W_skip")}
+        save_file(tensors, part / "sae.safetensors")
+    return folder
+
+
+def write_top_k(layout, folder, layers, k):
+    if layout == "circuit-tracer":
+        return write_tracer(folder, layers, f"{CONFIG}activation: topk\nk: {k}")
+    config = SPARSIFY | {"k": k}
+    if layout == "early sparsify":
+        del config["transcode"], config["activation"]
+    return write_sparsify(folder, layers, config)
+
+
+@pytest.mark.parametrize("k", [5, 36])  # of 40, so that the second reaches negative features
+@pytest.mark.parametrize("layout", ["circuit-tracer", "sparsify", "early sparsify"])
+def test_a_top_k_set_follows_its_librarys_formula_and_conserves(model, tmp_path, layout, k):
+    layers = with_skip(model)
+    loaded = load_transcoders(write_top_k(layout, tmp_path, layers, k), model, min_explained=None)
+    weights = layers[1]
+    x = torch.randn(50, 24, generator=torch.Generator().manual_seed(0))
+    shifted = x - weights["b_dec"] if layout == "early sparsify" else x
+    pre = shifted @ weights["W_enc"] + weights["b_enc"]
+    active = pre * (pre >= pre.sort(descending=True).values[:, k - 1, None])
+    if layout != "circuit-tracer":
+        active = active.relu()
+    assert type(loaded[1]) is SkipTranscoder
+    assert torch.equal(loaded[1].W_dec, weights["W_dec"])
+    torch.testing.assert_close(loaded[1].encode(x), active)
+    expected = active @ weights["W_dec"] + weights["b_dec"] + x @ weights["W_skip"].T
+    torch.testing.assert_close(loaded[1](x), expected)
+    assert max(loaded.fit.l0) <= k
+
+    method = Method(basis="transcoders", graph="feature", view="unit", nodes=8, target="response")
+    traced = trace(model, answered(random_ids(20)), method, transcoders=loaded)
+    assert traced.credit.gap < 1e-4
+    assert len(traced.graph.edges)
+
+
+def test_k_is_in_the_fingerprint_and_is_exact_in_bfloat16(model, tmp_path):
+    def load(layout, k):
+        folder = write_top_k(layout, tmp_path / f"{layout}{k}", with_skip(model), k)
+        return load_transcoders(folder, model, min_explained=None)
+
+    loaded = [load("sparsify", 30), load("sparsify", 31), load("circuit-tracer", 30)]
+    assert len({transcoders.fingerprint for transcoders in loaded}) == 3
+
+    wide = {"W_enc": torch.zeros(24, 300), "b_enc": torch.ones(300), "W_dec": torch.zeros(300, 24)}
+    wide |= {"b_dec": torch.zeros(24), "k": torch.tensor(257)}  # bfloat16 would round it to 256
+    half = TranscoderSet(relu_model(dtype="bfloat16"), lambda _: wide, name="wide", reads="gained")
+    assert half[0].encode(torch.zeros(1, 24, dtype=torch.bfloat16)).count_nonzero() == 257
+    with pytest.raises(ModelError, match="top-k"):
+        save_transcoders(tmp_path / "ours", [wide], {})
+
+
+@pytest.mark.parametrize(
+    ("changes", "name", "cause"),
+    [
+        ({"transcode": False}, "layers.{}.mlp", "autoencoder"),
+        ({"activation": "groupmax"}, "layers.{}.mlp", "by group"),
+        ({"k": "12"}, "layers.{}.mlp", "needs `k`"),
+        ({}, "layers.{}.self_attn", "not on the MLPs"),
+    ],
+)
+def test_other_sparsify_sets_are_refused(model, tmp_path, changes, name, cause):
+    assert cause in refusal(write_sparsify(tmp_path, with_skip(model), SPARSIFY | changes, name), model)
+
+
+def test_a_sparsify_repository_on_the_hub(model, tmp_path, hub):
+    layers = with_skip(model)
+    write_sparsify(tmp_path / "owner/name", layers, name="h.{}.mlp")
+    assert_holds(load_transcoders("owner/name", model), layers)
+    assert len(hub) == 6
+
+
+def test_a_cached_sparsify_repository_loads_with_no_request(model, hub_cache):
+    layers = with_skip(model)
+    write_sparsify(hub_cache("owner/name"), layers)
+    assert_holds(load_transcoders("owner/name", model), layers)
