@@ -38,7 +38,12 @@ STEP = 256  # both sides choose this many features in each round
 
 
 def run_peer(python: Path, model: Model, transcoders: TranscoderSet, job: dict) -> tuple[float, dict]:
-    if transcoders.reads != "gained" or {"threshold", "W_skip"} & set(transcoders[0].state_dict()):
+    is_top_k = not isinstance(transcoders[0].activation_fn, torch.nn.ReLU)
+    if (
+        is_top_k
+        or transcoders.reads != "gained"
+        or {"threshold", "W_skip"} & set(transcoders[0].state_dict())
+    ):
         sys.exit("the peer is built here for ReLU transcoders that read the MLP's input only")
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
