@@ -212,10 +212,10 @@ class UnitIndex:
         write_arrays(path, _KIND, header, arrays, access=access or Access())
 
     @classmethod
-    def load(cls, path: str | Path) -> Self:
+    def load(cls, path: str | Path) -> "UnitIndex":
         "Read a file that `save` wrote."
 
-        def rebuild(header: dict[str, Any], arrays: Arrays) -> Self:
+        def rebuild(header: dict[str, Any], arrays: Arrays) -> UnitIndex:
             quotes, layers = _unpacked(arrays)
             return cls(
                 header["model"], header["revision"], header["transcoders"], header["texts"], quotes, layers

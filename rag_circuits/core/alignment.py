@@ -49,7 +49,7 @@ def _moved(places: NDArray[np.int64], spelled: str, text: str) -> NDArray[np.int
     in_spelled, in_text = np.array(edges).T
     within = np.interp(places, in_spelled, in_text).round().astype(np.int64)
     beyond = places - places.clip(in_spelled[0], in_spelled[-1])
-    return within + beyond
+    return np.asarray(within + beyond)
 
 # %% ../../nbs/api/core/alignment.ipynb #1712ffa9
 @dataclass(frozen=True, eq=False)
@@ -88,7 +88,8 @@ class TokenMap:
         if start >= end:
             return []
         starts = np.minimum(self.starts, self.ends - 1)  # a token with no text is in the character before it
-        return self.positions[(starts < end) & (self.ends > start)].tolist()
+        inside: list[int] = self.positions[(starts < end) & (self.ends > start)].tolist()
+        return inside
 
     def span_of(self, positions: Iterable[int]) -> tuple[int, int]:
         "The characters from the first of these tokens to the last. Empty if none is in the text."
