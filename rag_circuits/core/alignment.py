@@ -88,8 +88,8 @@ class TokenMap:
         if start >= end:
             return []
         starts = np.minimum(self.starts, self.ends - 1)  # a token with no text is in the character before it
-        inside: list[int] = self.positions[(starts < end) & (self.ends > start)].tolist()
-        return inside
+        positions: list[int] = self.positions[(starts < end) & (self.ends > start)].tolist()
+        return positions
 
     def span_of(self, positions: Iterable[int]) -> tuple[int, int]:
         "The characters from the first of these tokens to the last. Empty if none is in the text."
