@@ -6,6 +6,7 @@
 __all__ = ['DEFAULT_ENCODER', 'BM25Retriever', 'Embedder', 'embed', 'DenseRetriever']
 
 # %% ../../nbs/api/retrieval/search.ipynb #23a57ef0
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -21,21 +22,24 @@ from ..runs.map import progress
 from ..runs.store import Store, make_key
 
 # %% ../../nbs/api/retrieval/search.ipynb #fa5ba99d
-def _index(corpus: Corpus, key: str) -> tuple[dict[str, int], dict[str, np.ndarray]]:
-    "Each word's column, and the sparse table of scores."
-    store = Store("indexes")
-    saved = store.get_arrays(key)
-    if saved is not None:
-        return saved
-
+def _bm25_table(corpus: Corpus) -> dict[str, np.ndarray]:
+    "The sparse table of scores, and under `columns`, each word's column as JSON."
     words = [normalise(text).split() for text in corpus.texts]
     if not any(words):
         raise InputError("the corpus has no words to index")
     model = bm25s.BM25()
     model.index(words, create_empty_token=False, show_progress=False)
     table = {name: model.scores[name] for name in ("data", "indices", "indptr")}
-    store.put_arrays(key, model.vocab_dict, table)
-    return model.vocab_dict, table
+    columns = json.dumps(model.vocab_dict).encode()
+    return table | {"columns": np.frombuffer(columns, np.uint8)}
+
+
+def _index(corpus: Corpus, key: str) -> tuple[dict[str, int], dict[str, np.ndarray]]:
+    "Each word's column, and the sparse table of scores."
+    table_key = make_key(table=key)
+    table = dict(Store("indexes").get_or_compute_arrays(table_key, lambda: _bm25_table(corpus)))
+    columns = json.loads(table.pop("columns").tobytes())
+    return columns, table
 
 
 class BM25Retriever:
