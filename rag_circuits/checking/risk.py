@@ -80,7 +80,7 @@ def _differences(scope: Mapping[str, Any], setting: Mapping[str, Any]) -> Iterat
 
 # %% ../../nbs/api/checking/risk.ipynb #0bc3f0d3
 RISK_FEATURES = 2  # the features' version; each version only adds features, so older detectors still work
-Features = dict[str, NDArray[Any]]  # each array has a row for the answer, and then one for each sentence
+Features = Arrays  # each has a row for the answer, and then one for each sentence
 
 
 @dataclass(frozen=True, eq=False)

@@ -174,7 +174,7 @@ def risk_features(
         row["checker"] = logit(np.clip(risk, _LEAST_RISK, 1 - _LEAST_RISK))
         rows.append(row)
 
-    features: Features = {}
+    features = {}
     for view in RISK_VIEWS.values():
         for name in view:
             column = [row[name] for row in rows]

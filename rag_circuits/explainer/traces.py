@@ -23,7 +23,7 @@ from ..core.findings import VERDICTS, Check, Judged, Risk
 from ..core.graph import Graph
 from ..core.prompt import Prompt
 from ..core.resources import Arrays
-from .cache import CachedAnswer, cached_arrays
+from .cache import CachedAnswer
 from .settings import Settings
 from ..runs.store import Store, make_key
 from ..tracing.method import TRACE_VERSION
@@ -52,7 +52,7 @@ def _upper_flow(answer: CachedAnswer) -> NDArray[np.float32]:
         return {"flow": signals["sources"] * weights[:, None]}
 
     key = make_key(answer=answer.key, version=TRACE_VERSION)
-    return cached_arrays(Store("flows"), key, compute)["flow"]
+    return Store("flows").get_or_compute_arrays(key, compute)["flow"]
 
 
 def _fast(answer: CachedAnswer, by_sentence: bool) -> tuple[Credit, AnswerSources]:
@@ -139,5 +139,5 @@ def detector_risk(
         return risk_features(answer.prompt, answer.signals(every_layer=True), risks)
 
     key = make_key(answer=answer.key, risks=risks, version=RISK_FEATURES)
-    features = cached_arrays(Store("features"), key, compute)
+    features = Store("features").get_or_compute_arrays(key, compute)
     return detector(features, setting_of(answer.model.identity, example, answer.prompt, kind))

@@ -8,8 +8,10 @@ import numpy as np
 import pytest
 
 import rag_circuits as rc
+from rag_circuits.checking.checker import Checker
 from rag_circuits.core.errors import Failure, InputError, ModelError
 from rag_circuits.core.example import Turn
+from rag_circuits.core.findings import Check, Judged
 from rag_circuits.core.graph import Graph
 from rag_circuits.core.prompt import Region
 from rag_circuits.explainer import batches, cache, steps
@@ -288,6 +290,8 @@ def test_fast_gives_the_same_verdicts_with_no_graph(tiny_chat, tmp_path, monkeyp
 
 
 def test_answers_with_the_same_passages_share_a_pass_over_them(tiny_chat, empty_cache, monkeypatch):
+    supported = Check("supported", 0.0, (Judged(0, 3, "supported", 0.0, "Aul"),))
+    monkeypatch.setattr(Checker, "__call__", lambda _, readings: [supported] * len(readings))
     read, real = [], forward._advance
     monkeypatch.setattr(
         forward,

@@ -22,7 +22,7 @@ from rag_circuits.explainer.assembly import explanation_of
 from rag_circuits.models.prompts import build_prompt
 from rag_circuits.report.style import CORRECT, WRONG
 from rag_circuits.tracing.method import Method
-from rag_circuits.tracing.structure import SIX
+from rag_circuits.tracing.structure import SIX, graph_metrics
 from rag_circuits.viewer.card import STYLE, card_html, sketch
 from rag_circuits.viewer.page import write_report
 from rag_circuits.viewer.words import passage_words, words_at
@@ -182,7 +182,7 @@ def test_a_card_says_what_it_is_and_is_not(make_card):
 def test_an_empty_graph_has_undefined_metrics(make_card):
     card = make_card()
     empty = card.graph.with_edges(card.graph.edges[:0])
-    page = Page(card_html(replace(card, graph=empty)))
+    page = Page(card_html(replace(card, graph=empty, metrics=graph_metrics(empty))))
     assert '"graph":null' in page.texts("script")[0] and all(
         "undefined" in text for text in page.texts("rcx-metric")
     )
