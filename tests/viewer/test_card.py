@@ -18,11 +18,11 @@ from rag_circuits.core.example import Example, Passage
 from rag_circuits.core.findings import Check, Diagnosis, Evidence, Finding, Judged, Risk, Span
 from rag_circuits.core.graph import Graph, NodeKind, make_edges, make_nodes
 from rag_circuits.core.prompt import Prompt, Region
-from rag_circuits.explainer.explanation import Explanation
+from rag_circuits.explainer.assembly import explanation_of
 from rag_circuits.models.prompts import build_prompt
 from rag_circuits.report.style import CORRECT, WRONG
 from rag_circuits.tracing.method import Method
-from rag_circuits.tracing.structure import SIX
+from rag_circuits.tracing.structure import SIX, graph_metrics
 from rag_circuits.viewer.card import STYLE, card_html, sketch
 from rag_circuits.viewer.page import write_report
 from rag_circuits.viewer.words import passage_words, words_at
@@ -91,7 +91,7 @@ def make_card(chat_tokenizer):
             Finding("none", "No problem found."), risk, Check(verdict, 0.5, (judged,), spans)
         )
         found |= {"info": graph.info, "judged": (judged,) * len(risk.sentences)}
-        return Explanation(example=example, answer=answer, response=answer, cut_off=cut_off, **found)
+        return explanation_of(example=example, answer=answer, response=answer, cut_off=cut_off, **found)
 
     return make
 
@@ -182,7 +182,7 @@ def test_a_card_says_what_it_is_and_is_not(make_card):
 def test_an_empty_graph_has_undefined_metrics(make_card):
     card = make_card()
     empty = card.graph.with_edges(card.graph.edges[:0])
-    page = Page(card_html(replace(card, graph=empty)))
+    page = Page(card_html(replace(card, graph=empty, metrics=graph_metrics(empty))))
     assert '"graph":null' in page.texts("script")[0] and all(
         "undefined" in text for text in page.texts("rcx-metric")
     )
