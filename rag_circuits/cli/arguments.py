@@ -221,6 +221,17 @@ def _fit_options(parser: ArgumentParser) -> None:
     _model_options(parser)
 
 
+def _index_options(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    about = "a log, or a corpus: a table of passages, or a folder of .txt and .md files"
+    add("source", type=_path, metavar="LOG_OR_CORPUS", help=about)
+    add("--out", type=_path, required=True, metavar="FILE", help="safetensors file to save the index to")
+    add("--transcoders", metavar="SOURCE", help="index the features of these transcoders in place of neurons")
+    add("--limit", type=_count, metavar="N", help="read only N records of a log, or N passages of a corpus")
+    _reading_options(parser)
+    _model_options(parser)
+
+
 def _train_options(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("--out", type=_path, required=True, metavar="DIR", help="folder to save to and resume from")
@@ -275,6 +286,7 @@ _COMMANDS = {
     "fit": ("fit the checker to your own labelled answers", _fit_options),
     "check": ("print a log as it is read, without loading a model", _log_options),
     "reproduce": ("run the experiments and draw the figures", _reproduce_options),
+    "index": ("find where each neuron or feature fires most, to label circuits", _index_options),
     "train-transcoders": ("train the transcoders that `--recipe paper` needs", _train_options),
 }
 
