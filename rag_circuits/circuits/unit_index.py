@@ -150,7 +150,7 @@ _KIND = "unit index"
 def _units_of(transcoders: str | None) -> str:
     return "neurons" if transcoders is None else f"the features of the transcoders {transcoders}"
 
-
+# %% ../../nbs/api/circuits/unit_index.ipynb #4db32266
 @dataclass(frozen=True, eq=False, repr=False)
 class UnitIndex:
     "The contexts where each unit of a model fires most. `build` and `load` make one."
