@@ -67,7 +67,8 @@ def _heads(edges: Sequence[HeadEdge]) -> Group:
         f"layer {edge.layer}, head {edge.head}: {edge.credit:+.2f} from {quoted(edge.source.text)}"
         for edge in strongest[:_HEADS_LISTED]
     ]
-    role = f"led by head {strongest[0].head} of layer {strongest[0].layer}"
+    effect = "for the word" if strongest[0].credit > 0 else "against the word"
+    role = f"{effect}; the strongest is head {strongest[0].head} of layer {strongest[0].layer}"
     return make_group("heads", name_heads(edges), role, edges, details=details)
 
 
@@ -79,6 +80,8 @@ def _units(findings: Findings) -> Iterator[Group]:
     for unit, label in zip(findings.units, labels, strict=True):
         signed = label.at(unit.activation)
         role = "promotes " + ", ".join(quoted(token) for token in signed.promotes[:3])
+        if signed.contexts:
+            role = f"fires most on {quoted(signed.contexts[0])}; {role}"
         yield make_group(
             "unit", f"{noun} {unit.index} of layer {unit.layer}", role, [unit], details=signed.contexts
         )
@@ -95,7 +98,10 @@ def groups_of(findings: Findings) -> list[Group]:
 
     for source, edges in findings.sources.items():
         groups.append(make_group("source", source.text, describe(source.place, example), edges, source.place))
-    groups += map(_heads, bands(findings.edges))
+    groups += map(_heads, bands(carrying))
+    opposing = [edge for edge in findings.edges if edge.credit < 0]
+    if opposing:
+        groups.append(_heads(opposing))
     for cue in findings.cues:
         place = cue.word.place
         groups.append(make_group("cue", cue.word.text, describe(place, example), [cue], place))

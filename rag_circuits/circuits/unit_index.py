@@ -26,6 +26,7 @@ from ..core.resources import Arrays, read_arrays, write_arrays
 from ..models.forward import record
 from ..models.loading import Model
 from ..models.tokenising import tokenise
+from ..runs.store import make_key
 from ..tracing.bases import Basis, Neurons, transcoder_basis
 from ..tracing.promotion import require_nameable
 from ..transcoders.sets import TranscoderSet
@@ -182,6 +183,11 @@ class UnitIndex:
         leaders.forget_unused()
         fingerprint = None if transcoders is None else transcoders.fingerprint
         return cls(model.name, model.revision, fingerprint, count, tuple(leaders.contexts), leaders.ranked())
+
+    @property
+    def fingerprint(self) -> str:
+        "A digest of what it was built from."
+        return make_key(revision=self.revision, transcoders=self.transcoders, quotes=self.quotes)
 
     def contexts(self, layer: int, number: int, *, negative: bool = False) -> tuple[str, ...]:
         "Where a unit is most positive, or most `negative`, strongest first. Empty if it never was."

@@ -151,6 +151,8 @@ def _trace_options(parser: ArgumentParser) -> None:
         help="don't find a source for each sentence",
     )
     add("--transcoders", metavar="SOURCE", help="trace the features of these transcoders in place of neurons")
+    about = "a file from `rag-circuits index`, which says where a circuit's units fire"
+    add("--index", type=_path, metavar="FILE", help=about)
     about = "answer and trace under attention control, which turns attention toward the question"
     add("--control", action="store_const", const=Control(), help=about)
 

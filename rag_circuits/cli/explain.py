@@ -97,7 +97,7 @@ def _load(args: Namespace, settings: Settings) -> "Explainer":
 
         explainer = Explainer(settings=settings) if args.model is None else Explainer(args.model, settings)
         if settings.executor == "serial":
-            coders = explainer.load().transcoders
+            coders = explainer.load().units.transcoders
             if coders is not None and coders.fit:
                 print(
                     "Transcoders: on a probe text the median layer explains "

@@ -13,13 +13,13 @@ from typing import Annotated, Any
 from ..core.errors import InputError
 from ..core.example import Example, Passage, Turn
 from rag_circuits.logs.fields import (
-    _answers,
-    _history,
-    _text,
-    _with_logged_prompt,
-    _without_placeholders,
+    as_golds,
+    as_history,
     as_passages,
     optional_text,
+    required_text,
+    with_logged_prompt,
+    without_placeholders,
 )
 
 # %% ../../nbs/api/explainer/arguments.ipynb #682622e8
@@ -58,19 +58,19 @@ def example_of(
     "Check the arguments of `rc.explain`, and build their example."
     if messages and question is None:
         question = ""  # the messages may hold it
-    golds = _answers(list(gold) if isinstance(gold, tuple) else gold, "a gold answer")
+    golds = as_golds(list(gold) if isinstance(gold, tuple) else gold, "a gold answer")
     example = Example(
         id="1",
-        question=_text(question, "the question"),
+        question=required_text(question, "the question"),
         passages=as_passages(passages),
         answer=optional_text(answer, "the answer"),
         gold=golds[0] if golds else None,
         aliases=tuple(golds[1:]),
         system=optional_text(system, "the system message"),
-        history=_history(_as_messages(history) or []),
+        history=as_history(_as_messages(history) or []),
     )
     if messages:
-        example = _with_logged_prompt(example, messages, "messages", False)
+        example = with_logged_prompt(example, messages, "messages", False)
     if not example.question.strip():
         raise InputError("the question is empty")
-    return _without_placeholders(example)
+    return without_placeholders(example)

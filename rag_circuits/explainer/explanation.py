@@ -8,9 +8,11 @@ __all__ = ['PassageSentence', 'CreditedPassage', 'AnswerSentence', 'Explanation'
 # %% ../../nbs/api/explainer/explanation.ipynb #300341d2
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..core.credit import AnswerSources, Credit
+from ..core.diagram import Diagram
 from ..core.example import Example, Passage
 from ..core.findings import Diagnosis, Judged, Repair, Span, Verification
 from ..core.graph import Graph
@@ -20,9 +22,12 @@ from ..viewer.card import card_html
 from ..viewer.words import CreditedWord
 
 if TYPE_CHECKING:
+    from rag_circuits.circuits.circuit import Circuit
+    from rag_circuits.circuits.unit_index import UnitIndex
     from rag_circuits.explainer.detectors import Detector
     from rag_circuits.explainer.tools import CorpusSource
     from rag_circuits.models.loading import Model
+    from rag_circuits.transcoders.sets import TranscoderSet
 
 # %% ../../nbs/api/explainer/explanation.ipynb #a55a6438
 @dataclass(frozen=True)
@@ -71,6 +76,9 @@ class _Stored:
     credit: Credit | None = None  # token by token
     sources: AnswerSources | None = None  # the credit for each sentence and each token of the response
     graph: Graph | None = None  # None under `fast=True` too
+    diagram: Diagram | None = None  # of the first wrong words' circuit; None if there are none, or no graph
+    transcoders: "TranscoderSet | str | Path | None" = None  # as they were given, for later circuits
+    index: "UnitIndex | str | Path | None" = None  # likewise
     info: Mapping[str, Any]  # the prompt, and if it was traced, the model and the method
 
     # The same, in the units that people read.
@@ -173,6 +181,18 @@ def _as_text(why: _Findings) -> str:
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class Explanation(_Findings):
     "One answer, traced and diagnosed. In Jupyter it shows the passages shaded by their credit."
+
+    def circuit(
+        self,
+        text: str | None = None,  # a word or phrase of the answer; by default its first wrong words, or all
+        *,
+        against: str | None = None,  # what to set it against; by default its correction, if it has one
+        model: "Model | None" = None,  # the model that traced it; by default it is found, or loaded again
+    ) -> "Circuit":
+        "Find where a word came from, and why the model looked there."
+        from rag_circuits.explainer.word_circuits import circuit
+
+        return circuit(self, text, against, model)
 
     def verify(
         self,

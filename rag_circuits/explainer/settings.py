@@ -23,6 +23,7 @@ from ..runs.executors import Executor
 from ..tracing.method import Method
 
 if TYPE_CHECKING:
+    from rag_circuits.circuits.unit_index import UnitIndex
     from rag_circuits.explainer.detectors import Detector
     from rag_circuits.retrieval.corpus import Retriever
     from rag_circuits.transcoders.sets import TranscoderSet
@@ -80,7 +81,10 @@ class Options:
     transcoders: Annotated[
         "TranscoderSet | str | Path | None", "transcoders, whose features are traced in place of neurons"
     ] = None
-    fast: Annotated[bool, "make a cheaper trace, with no graph and rougher shares"] = False
+    index: Annotated[
+        "UnitIndex | str | Path | None", "a file from `rag-circuits index`, which labels a circuit's units"
+    ] = None
+    fast: Annotated[bool, "make a cheaper trace, with no graph, no circuit and rougher shares"] = False
     by_sentence: Annotated[bool, "find the sources of each sentence of the answer"] = True
 
     # The diagnosis.
@@ -121,8 +125,10 @@ def _require_compatible(options: Options, method: Method) -> None:
     require_choice("trace", options.trace, ("all", "flagged", "none"))
     if not 0 <= options.judge_rate <= 1:
         raise InputError(f"the judge's rate must be a share from 0 to 1, not {options.judge_rate}")
-    if options.trace == "none" and (follows_up or options.transcoders is not None):
-        raise InputError("--verify, --repair and --transcoders need a trace, so they can't have --trace none")
+    if options.trace == "none" and (follows_up or options.transcoders is not None or options.index):
+        raise InputError(
+            "--verify, --repair, --transcoders and --index need a trace, so they can't have --trace none"
+        )
     if options.fast and method != Method.named("default"):
         raise InputError("--fast builds no graph, so it takes no recipe, method or transcoders")
     if bool(options.judge) != bool(options.judge_endpoint):

@@ -37,5 +37,5 @@ def as_shown(why: "Explanation") -> ShownAnswer:
         grade=why.grade,
         notes=why.notes,
         trace=trace,
-        diagram=None,
+        diagram=why.diagram,
     )

@@ -36,6 +36,7 @@ from rag_circuits.explainer.traces import (
     shares_by_checked_sentence,
     trace_answer,
 )
+from .word_circuits import first_diagram, subject_of
 from ..models.forward import Tape
 from ..models.generation import Response, Tracing
 from ..models.prompts import build_prompt, final_answer_start
@@ -122,6 +123,7 @@ class _Draft:
     risk: Risk
     remarks: tuple[str, ...]
     traced: Traced | None = None
+    tape: Tape | None = None  # the trace's forward pass, unless the trace came from the cache
     problems: tuple[str, ...] = ()
 
 
@@ -156,7 +158,7 @@ def _grade(tools: Tools, checked: _Checked) -> _Draft:
 # %% ../../nbs/api/explainer/steps.ipynb #585bde8f
 def _traced(tools: Tools, draft: _Draft, answer: CachedAnswer) -> _Draft:
     case = draft.case
-    traced = trace_answer(answer, case.example, tools.settings, tools.transcoders)
+    traced = trace_answer(answer, case.example, tools.settings, tools.units.transcoders)
 
     overlaps = align(case.check, answer.prompt, case.answer)
     judged = tuple(by_response_sentence(case.check, overlaps))
@@ -171,7 +173,7 @@ def _traced(tools: Tools, draft: _Draft, answer: CachedAnswer) -> _Draft:
 
     ask_closed_book = partial(closed_book, answer.model, case.example)
     case = with_trace(case, traced.credit.shares.passages, ask_closed_book)
-    return replace(draft, case=case, check=check, judged=judged, risk=risk, traced=traced)
+    return replace(draft, case=case, check=check, judged=judged, risk=risk, traced=traced, tape=answer.tape)
 
 # %% ../../nbs/api/explainer/steps.ipynb #07cd60e7
 _COSTS_ONE_STEP = (InputError, RuntimeError, MemoryError)  # after these errors, the explanation stands
@@ -238,7 +240,7 @@ def _show(tools: Tools, diagnosed: tuple[_Draft, Diagnosis]) -> Explanation:
     logged = example.answer or ""
     untraced = {"info": {"prompt": prompt_kind(example, tools.settings.prompt)}}
     from_trace: dict[str, Any] = vars(draft.traced) if draft.traced else untraced
-    return explanation_of(
+    why = explanation_of(
         example=example,
         answer=response.answer if response else logged,
         response=response.text if response else logged,
@@ -248,8 +250,22 @@ def _show(tools: Tools, diagnosed: tuple[_Draft, Diagnosis]) -> Explanation:
         judged=draft.judged,
         detector=tools.detector,
         remarks=draft.remarks,
+        transcoders=tools.settings.transcoders,
+        index=tools.settings.index,
         **from_trace,
     )
+    return _with_circuit(tools, why, draft.tape)
+
+
+def _with_circuit(tools: Tools, why: Explanation, tape: Tape | None) -> Explanation:
+    if why.graph is None or why.info["cut_passages"]:
+        return why
+    try:
+        subject = subject_of(why, tools.load_model(), tools.units)
+        return replace(why, diagram=first_diagram(subject, tape))
+    except _COSTS_ONE_STEP as error:
+        problems = (*why.diagnosis.problems, f"The circuit failed: {Failure.of(error).error}")
+        return replace(why, diagnosis=replace(why.diagnosis, problems=problems))
 
 # %% ../../nbs/api/explainer/steps.ipynb #06dac27e
 def _follow_up(tools: Tools, why: Explanation) -> Explanation:

@@ -110,7 +110,7 @@ def test_the_two_added_policies():
 @pytest.fixture
 def world(monkeypatch, empty_cache):
     "A reader that is right whenever it has the author's passage, which only the graph finds from a book."
-    monkeypatch.setattr(dense, "Encoder", lambda name: WordEncoder())
+    monkeypatch.setattr(dense, "Embedder", lambda name: WordEncoder())
     passages, examples = [], []
     for n in range(20):
         passages += [
