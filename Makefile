@@ -37,10 +37,11 @@ reproduce: $(RUN_STAMP) ## run the experiments and draw the paper; PROFILE=quick
 lab: $(LAB_STAMP) ## open the notebooks in JupyterLab
 	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/jupyter-lab
 
-docs: $(STAMP) ## render the site and the article's PDF to _site, and check its links
+docs: $(STAMP) browser ## render the site and the article's PDF to _site, and check its links and its width on a phone
 	scripts/quarto render
 	scripts/quarto render nbs/paper/00_article.ipynb --to typst
 	$(BIN)/python scripts/check_links.py _site
+	$(BIN)/python scripts/check_width.py _site
 
 manifest: $(STAMP) ## redraw the paper from the committed rows, and write data/manifest.json and the README's results
 	$(SCRATCH) && $(BIN)/rag-circuits reproduce --profile cpu --only paper --out "$$scratch/out" && \

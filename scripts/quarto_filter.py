@@ -12,6 +12,7 @@ from pathlib import Path
 
 DIRECTIVE = re.compile(r"^#\s*\|\s*(default_exp|export[is]?|hide)\b(?!:)[ \t]*(.*)\n?", re.MULTILINE)
 HEADING = re.compile(r"\s*# (?P<title>.+)\n*(?P<quote>(?:>.*\n?)*)")
+PAGE_LINK = re.compile(r"(\]\([\w./]+)\.(?:ipynb|qmd)(?=[#)])")
 FOLDED = "#| code-fold: true\n#| code-summary: Imports\n"
 
 
@@ -63,23 +64,49 @@ def static(output: dict) -> dict:
     if "text/html" in data:
         raw = "".join(data["text/html"])
     elif "image/png" in data:  # a figure's plain text is its description, or else matplotlib's repr
-        text, size = "".join(data.get("text/plain", "")), output.get("metadata", {}).get("image/png", {})
+        text = "".join(data.get("text/plain", ""))
+        size = output.get("metadata", {}).get("image/png", {})
         alt = text if text and not text.startswith("<") else "The chart that the code above draws."
         source = "data:image/png;base64," + "".join(data["image/png"]).replace("\n", "")
-        alt, width = re.sub(r'["\\]', "", alt), f" width={size['width']}" if "width" in size else ""
+        alt = re.sub(r'["\\]', "", alt)
+        width = f" width={size['width']}" if "width" in size else ""
         return {**output, "data": {"text/markdown": [f'![]({source}){{fig-alt="{alt}"{width}}}']}}
     else:
         return output
     return {**output, "data": {"text/markdown": [fenced("{=html}", raw)]}}
 
 
+def article_cell(cell: dict) -> dict:
+    "A cell without its code. Its links name the built pages, since Quarto would not rewrite them in a PDF."
+    if cell["cell_type"] != "code":
+        return {**cell, "source": PAGE_LINK.sub(r"\1.html", cell["source"])}
+
+    outputs = []
+    for output in cell["outputs"]:
+        text = "".join(output.get("data", {}).get("text/markdown", ""))
+        if text:
+            output = {**output, "data": {"text/markdown": [PAGE_LINK.sub(r"\1.html", text)]}}
+        outputs.append(output)
+    return {**cell, "source": "#| echo: false\npass", "outputs": outputs}
+
+
+def front_matter(fields: dict) -> dict:
+    lines = [f"{key}: {json.dumps(value, ensure_ascii=False)}\n" for key, value in fields.items()]
+    return text_cell(f"---\n{''.join(lines)}---", "raw")
+
+
 def page(notebook: dict, *, fold_code: bool) -> dict:
-    cells, front, module, names = [], {}, None, []
+    cells = []
+    front = {}
+    module = None
+    names = []
     for cell in notebook["cells"]:
         source = "".join(cell["source"])
-        if cell["cell_type"] == "markdown" and not cells and (heading := HEADING.match(source)):
+        heading = HEADING.match(source)
+        if cell["cell_type"] == "markdown" and not cells and heading:
             question = " ".join(line.lstrip("> ") for line in heading["quote"].splitlines())
-            front = {"title": heading["title"], "subtitle": question, "code-fold": fold_code}
+            fields = {"title": heading["title"], "subtitle": question, "code-fold": fold_code}
+            front = {key: value for key, value in fields.items() if value}
             source = source[heading.end() :]
         elif cell["cell_type"] == "code":
             directives = dict(DIRECTIVE.findall(source))
@@ -102,17 +129,12 @@ def page(notebook: dict, *, fold_code: bool) -> dict:
     if names and module:
         links = ", ".join(f"[`{name}`](#api-{name})" for name in names)
         cells.insert(0, text_cell(f"::: {{.module}}\nThe source of `rag_circuits.{module}`: {links}\n:::"))
-    if any(cell["source"].startswith("## Abstract") for cell in cells):  # an article shows no code
-        cells = [
-            {**cell, "source": "#| echo: false\npass"} if cell["cell_type"] == "code" else cell
-            for cell in cells
-        ]
+    if any(cell["source"].startswith("## Abstract") for cell in cells):
+        cells = [article_cell(cell) for cell in cells]
     if front:
-        fields = "".join(
-            f"{key}: {json.dumps(value, ensure_ascii=False)}\n" for key, value in front.items() if value
-        )
-        fields += "search: false\n" * bool(module)  # a search for a name should find the reference
-        cells.insert(0, text_cell(f"---\n{fields}---", "raw"))
+        if module:
+            front["search"] = False  # a search for a name should find the reference
+        cells.insert(0, front_matter(front))
     return {**notebook, "cells": [{**cell, "source": cell["source"].splitlines(True)} for cell in cells]}
 
 

@@ -6,28 +6,55 @@ from pathlib import Path
 from rag_circuits.study import headlines
 
 README = Path(__file__).parents[1] / "README.md"
-START, END = "<!-- results: written by scripts/readme.py -->", "<!-- end of results -->"
-ROWS = {
-    "[Does it find the wrong answers that people marked, in RAGTruth's QA test?](nbs/paper/18_risk.ipynb)": (
-        headlines.verdicts
+START = "<!-- results: written by scripts/readme.py -->"
+END = "<!-- end of results -->"
+TERMS = (
+    "An [AUROC](nbs/guides/16_glossary.qmd#auroc) is the chance that a score ranks a wrong answer as riskier "
+    "than a right one: a coin gets 0.5, and a perfect score gets 1. "
+    "[The claims page](nbs/paper/01_claims.ipynb) has the verdict on each claim of the two papers."
+)
+QUESTIONS = [
+    (
+        "Does the checker find the errors that people marked in RAGTruth, a public set of RAG answers?",
+        "nbs/paper/18_risk.ipynb",
+        headlines.verdicts,
     ),
-    "[And in model-written support answers, on which it was calibrated?](nbs/paper/18_risk.ipynb)": (
-        headlines.knowledge_base_verdicts
+    (
+        "And in model-written support answers, on which its threshold was set?",
+        "nbs/paper/18_risk.ipynb",
+        headlines.knowledge_base_verdicts,
     ),
-    "[How long does a verdict take?](nbs/guides/10_performance.ipynb)": headlines.check_speed,
-    "[Is the top passage the one that matters most?](nbs/paper/08_blame.ipynb)": headlines.top_passage,
-    "[Are its sources as good as other tools'?](nbs/paper/08_blame.ipynb)": headlines.sources,
-    "[Does the first paper's attention control help?](nbs/paper/06_control.ipynb)": headlines.control,
-    "[Does the second paper's router help?](nbs/paper/16_router.ipynb)": headlines.router,
-}
+    ("How long does a verdict take?", "nbs/guides/10_performance.ipynb", headlines.check_speed),
+    ("Does a trace find the passage that matters most?", "nbs/paper/08_blame.ipynb", headlines.top_passage),
+    (
+        "Are its sources as good as those of ContextCite, an attribution package?",
+        "nbs/paper/08_blame.ipynb",
+        headlines.sources,
+    ),
+    (
+        "Does it help to turn the model's attention toward the question, as Guo et al. propose?",
+        "nbs/paper/06_control.ipynb",
+        headlines.control,
+    ),
+    (
+        "Can Lathkar's router tell which questions need a costlier retriever? "
+        "An 8B model's recorded answers are our substitute for the paper's.",
+        "nbs/paper/16_router.ipynb",
+        headlines.router,
+    ),
+]
 
 
 def main() -> int:
-    table = [("Question", "Our result", "For comparison"), ("---",) * 3]
-    table += [(question, *headline()) for question, headline in ROWS.items()]
-    lines = [f"| {' | '.join(row)} |" for row in table]
+    lines = ["", TERMS, "", "| Question | Our result | For comparison |", "| --- | --- | --- |"]
+    for question, page, read in QUESTIONS:
+        headline = read("")
+        lines.append(f"| [{question}]({page}) | {headline.result} | {headline.comparison} |")
+
     old = README.read_text(encoding="utf-8")
-    new = "\n".join([old[: old.index(START)] + START, *lines, old[old.index(END) :]])
+    before = old[: old.index(START)]
+    after = old[old.index(END) :]
+    new = "\n".join([before + START, *lines, after])
     if "--check" not in sys.argv:
         README.write_text(new, encoding="utf-8")
     elif new != old:

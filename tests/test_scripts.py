@@ -70,6 +70,22 @@ def test_the_link_check_finds_missing_pages_and_anchors(tmp_path):
     assert script("check_links.py")["broken_links"](site) == sorted(f"a.html: {link}" for link in links[3:])
 
 
+def test_the_width_check_finds_a_wide_page_even_in_folded_code(tmp_path):
+    wide = '<div style="width: 500px">text</div>'
+    (tmp_path / "boxed.html").write_text(f'<div style="overflow-x: auto">{wide}</div>')
+    (tmp_path / "folded.html").write_text(f'<body style="margin: 0"><details>{wide}</details>')
+    assert script("check_width.py")["wide_pages"](tmp_path) == ["folded.html: 110 pixels too wide"]
+
+
+def test_an_article_hides_its_code_and_links_to_built_pages():
+    said = nbformat.v4.new_output("display_data", {"text/markdown": "[a](../guides/b.qmd#c)"})
+    cells = [new_markdown_cell("## Abstract\n[d](01_e.ipynb)"), new_code_cell("say()", outputs=[said])]
+    prose, code = script("quarto_filter.py")["page"](new_notebook(cells=cells), fold_code=True)["cells"]
+    assert prose["source"][-1] == "[d](01_e.html)"
+    assert "say" not in "".join(code["source"])
+    assert code["outputs"][0]["data"] == {"text/markdown": ["[a](../guides/b.html#c)"]}
+
+
 def test_the_colab_tour_installs_the_package_and_links_to_the_site(tmp_path):
     colab = script("colab.py")
     (tmp_path / "nbs").mkdir()

@@ -17,7 +17,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from ..core.findings import CAUSES
-from .style import figure_style
+from .style import figure_style, model_name
 from ..stats.bootstrap import Estimate, average, bootstrap, paired_difference, proportion
 from ..stats.calibration import calibration_error
 from ..stats.contrast import auroc, auroc_difference
@@ -189,18 +189,17 @@ def _draw_confusion(axes: Axes, counts: pd.DataFrame) -> None:
 def draw_confusions(rows: pd.DataFrame, truth: str) -> Figure:
     "Draw the confusion matrices with and without a gold answer. `truth` labels the vertical axis."
     columns = {"with a gold answer": "cause", "without one": "cause_without_gold"}
-    height = 2.2 + 0.27 * rows["truth"].nunique()
+    height = 2.4 + 0.27 * rows["truth"].nunique()
     with figure_style():
-        figure, panels = plt.subplots(1, 2, figsize=(9, height), sharey=True, layout="constrained")
+        figure, panels = plt.subplots(1, 2, figsize=(8, height), sharey=True, layout="constrained")
         for axes, (title, column) in zip(panels, columns.items(), strict=True):
             counts = confusion(rows, column)
             _draw_confusion(axes, counts)
             ylabel = truth if axes is panels[0] else ""
             axes.set(title=title, xlabel="diagnosis", ylabel=ylabel)
-            axes.set_xticks(axes.get_xticks(), counts.columns, rotation=40, ha="right")
+            axes.set_xticks(axes.get_xticks(), counts.columns, rotation=90)
 
-        model = rows["model"].iloc[0].split("/")[-1]
-        figure.suptitle(f"{model}, N = {len(rows)}")
+        figure.suptitle(f"{model_name(rows)}, N = {len(rows)}")
     return figure
 
 # %% ../../nbs/api/report/detection.ipynb #192c3220

@@ -36,21 +36,53 @@ def _setting(rows: pd.DataFrame, graph: bool = True) -> str:
     parts.append(about.get("judge", "offline judge"))
     return ", ".join(parts)
 
+# %% ../../nbs/api/study/first_paper.ipynb #68b291e6
+def _substitute(rows: pd.DataFrame, *, graph: bool = True, mixed: bool = False) -> str:
+    "What stands in for the paper's graph, if the claim needs a `graph`, and for Mix-MuSiQue, if `mixed`."
+    about = next(iter(rows.attrs.values()))
+    method = about.get("method", about)
+    parts = []
+    if graph and (method["graph"] == "flow" or method["basis"] != "transcoders"):
+        parts.append("a cheaper graph")
 
-def _contrast(topic: str, rows: pd.DataFrame, column: str, claim: str, direction: int) -> Claim:
+    only_musique = rows["dataset"].isin(["musique", "mix-musique"]).all()
+    if mixed and not (only_musique and about.get("context", "mixed") == "mixed"):
+        parts.append("other questions than Mix-MuSiQue")
+    return ", and ".join(parts)
+
+# %% ../../nbs/api/study/first_paper.ipynb #2ddfe1dc
+_HEADLINES = {
+    "dag_l": "A right answer has a deeper graph",
+    "avg_deg": "A right answer has a denser graph",
+    "max_pr": "A right answer's graph depends less on one node",
+    "middle_layers": "A right answer uses the model's middle layers more",
+    "q_q": "A right answer stays tied to its question",
+}
+_OUR_SCORE = "the score is ours"
+_UNCOUNTED = {
+    "density": "the same finding as AvgDeg",
+    "t_disc": "the same finding as AvgDeg",
+    "qceg": _OUR_SCORE,
+}
+
+
+def _contrast(topic: str, rows: pd.DataFrame, column: str, subject: str, direction: int) -> Claim:
     question = topic == "routing"
     raw = mean_auroc(rows, column, adjusted=False, question=question)
     adjusted = mean_auroc(rows, column, adjusted=True, question=question)
     side = "higher" if direction > 0 else "lower"
     return Claim(
         topic=topic,
-        claim=f"{claim} is {side} when correct",
+        claim=f"{subject} is {side} when correct",
+        headline=_HEADLINES.get(column, ""),
         raw=raw,
         adjusted=adjusted,
         direction=direction,
         smaller_class=_smaller_class(rows["correct"]),
         setting=_setting(rows),
+        substitute=_substitute(rows, mixed=question),
         reconstructed=column == "qceg",
+        uncounted=_UNCOUNTED.get(column, ""),
     )
 
 # %% ../../nbs/api/study/first_paper.ipynb #805c139c
@@ -69,12 +101,26 @@ def _routing(rows: pd.DataFrame) -> Iterator[Claim]:
     yield _contrast("routing", rows, "q_int_high", "Q→INT in the high layers", 1)
 
 # %% ../../nbs/api/study/first_paper.ipynb #79b6e53b
+_NEARLY_ALL = 0.95  # a judge that says one thing more often than this is no baseline
+
+
+def _self_judge_flaw(scores: pd.Series) -> str:
+    yes = (scores > 0.5).mean()
+    for word, share in {"Yes": yes, "No": 1 - yes}.items():
+        if share > _NEARLY_ALL:
+            return f"the self-judge says {word} to {share:.0%} of the answers"
+    return ""
+
+
 def _detection(rows: pd.DataFrame) -> Iterator[Claim]:
     self_judged = (rows["protocol"] == "halves") & (rows["detector"] == "self-judge")
     tested = rows[self_judged & rows["score"].notna()]
     yield Claim(
         topic="detection",
         claim="the graph transformer is more accurate than the self-judge",
+        headline="A network that reads the graph finds errors better than the model itself does",
+        flaw=_self_judge_flaw(tested["score"]),
+        substitute=_substitute(rows),
         paper="+0.115",
         measure="gain in accuracy",
         raw=accuracy_lead(rows, "graph transformer", "self-judge"),
@@ -111,6 +157,8 @@ def _control(rows: pd.DataFrame) -> Iterator[Claim]:
     gain = Claim(
         topic="control",
         claim="attention control raises accuracy",
+        headline="Turning attention toward the question makes more answers right",
+        substitute=_substitute(rows, graph=False, mixed=True),
         paper="+0.051 (0.565 to 0.616)",
         measure="gain in accuracy",
         raw=_change(after, before, "correct"),
@@ -127,6 +175,8 @@ def _control(rows: pd.DataFrame) -> Iterator[Claim]:
     before = before[routed]
     moved = replace(
         gain,
+        headline="",
+        substitute=_substitute(rows, mixed=True),
         paper="not measured",
         measure="mean change",
         effect=None,
@@ -140,7 +190,8 @@ def _control(rows: pd.DataFrame) -> Iterator[Claim]:
     factor = about["arms"]["all three"]["question"]
     yield replace(
         moved,
-        claim="it raises the QCEG score",
+        claim="control raises the QCEG score",
+        uncounted=_OUR_SCORE,
         raw=_change(after, before, "qceg"),
         control=("its factor alone", _lead_over_factor(after, before, factor)),
     )
@@ -148,7 +199,8 @@ def _control(rows: pd.DataFrame) -> Iterator[Claim]:
     # The control multiplies this very route, so it must rise by more than the one that should fall.
     yield replace(
         moved,
-        claim="it raises Q→INT in the high layers",
+        claim="control raises Q→INT in the high layers",
+        uncounted="the paper does not measure it",
         raw=_change(after, before, "q_int_high"),
         control=("the rise in Q→EXT", _lead_over_external(after, before)),
     )

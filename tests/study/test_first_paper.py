@@ -148,9 +148,28 @@ def test_the_claims_table_finds_what_was_planted_and_no_more(tmp_path):
         "Q→EXT is lower when correct": "holds",
         "the graph transformer is more accurate than the self-judge": "holds",
         "attention control raises accuracy": "holds",
-        "it raises the QCEG score": "holds",
+        "control raises the QCEG score": "holds",
     }
     assert table["verdict"]["Dens is higher when correct"] == "holds"  # only by way of length
+    uncounted = table.index[table["not counted"] != ""]
+    assert [claim.split(" is ")[0] for claim in uncounted] == [
+        "Dens",
+        "T_disc",
+        "the low layers' QCEG score",
+        "control raises the QCEG score",
+        "control raises Q→INT in the high layers",
+    ]
+    assert table["substitute"]["DAG-L is higher when correct"] == "a cheaper graph"
+    assert "Mix-MuSiQue" in table["substitute"]["attention control raises accuracy"]
+
+
+@pytest.mark.parametrize(("score", "word"), [(0.9, "Yes"), (0.1, "No")])
+def test_beating_a_self_judge_that_always_says_one_thing_is_no_evidence(tmp_path, score, word):
+    rows = scored()
+    rows["score"] = rows["score"].mask(rows["detector"] == "self-judge", score)
+    save_results(rows, str(tmp_path), "detection", **ABOUT)
+    [verdict] = first_paper_claims(tmp_path / "results")["adjusted verdict"]
+    assert verdict == f"not testable: the self-judge says {word} to 100% of the answers"
 
 
 def test_a_metric_from_outside_the_package(tmp_path, monkeypatch):
