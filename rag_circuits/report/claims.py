@@ -117,7 +117,7 @@ _KINDS = {  # how each verdict starts, and the same as a sentence
     "no better than its control": "The claim did not hold: a trivial control does as well.",
     "smaller than claimed": "The claim did not hold: any effect is smaller than claimed.",
     "inconclusive": "The claim did not hold, though the test can't rule it out.",
-    "not testable": "The claim is not testable here: too few answers or models are of the kind that it needs.",
+    "not testable": "The claim is not testable here: one of its two classes has too few answers.",
 }
 
 
