@@ -8,7 +8,7 @@ __all__ = ['Row', 'Claim', 'claims_table', 'verdict_kind', 'claim_figure', 'clai
 
 # %% ../../nbs/api/report/claims.ipynb #17dd6bd3
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import pandas as pd
@@ -116,7 +116,7 @@ _KINDS = {  # how each verdict starts, and the same as a sentence
     "reversed": "The claim did not hold: the effect runs the other way.",
     "no better than its control": "The claim did not hold: a trivial control does as well.",
     "smaller than claimed": "The claim did not hold: any effect is smaller than claimed.",
-    "inconclusive": "The claim did not hold, though the test can't rule it out.",
+    "inconclusive": "The claim is not shown: the test is inconclusive.",
     "not testable": "The claim is not testable here: one of its two classes has too few answers.",
 }
 
@@ -132,39 +132,49 @@ def claim_figure(row: Row) -> str:
     estimate = adjusted if isinstance(adjusted, Estimate) else row["ours"]
     if not estimate.estimable:
         return "not estimable"
-    shown = Estimate(estimate.value, estimate.low, estimate.high)  # without the note of missing rows
+    shown = replace(estimate, missing=0)  # N already leaves those rows out
     spec = ".2f" if row["measure"] in ("AUROC", "PHC") else "+.3f"
     return f"{row['measure']} {shown:{spec}}, N = {estimate.n:,}"
 
 
-def claim_in_words(table: pd.DataFrame, claim: str) -> str:
-    "The verdict on the named claim as a sentence, followed by its figure."
+def claim_in_words(table: pd.DataFrame, claim: str, *, figure: bool = True) -> str:
+    "The verdict on the named claim as a sentence, with its `figure` if the claim could be tested."
     matches = table[table["claim"] == claim].to_dict("records")
     if not matches:
         return "This run lacks the rows that test the claim."
     [row] = matches
 
     text = row["adjusted verdict"]
-    sentence = _KINDS[verdict_kind(text)]
-    kind, _, reason = text.partition(": ")
-    if kind in ("not testable", "not estimable"):
-        sentence = f"The claim is not testable here: {reason}."
-    return f"{sentence.removesuffix('.')} ({claim_figure(row)})."
+    kind = verdict_kind(text)
+    _, _, reason = text.partition(": ")
+    if kind == "not testable" and reason:
+        return f"The claim is not testable here: {reason}."
+    if kind == "not testable" or not figure:
+        return _KINDS[kind]
+    return f"{_KINDS[kind].removesuffix('.')} ({claim_figure(row)})."
 
 # %% ../../nbs/api/report/claims.ipynb #8a3cb640
+def _tally(kind: str, number: int) -> str:
+    if kind.startswith("holds"):
+        return f"{number} {kind if number == 1 else kind.replace('holds', 'hold')}"
+    return f"{number} {'is' if number == 1 else 'are'} {kind}"
+
+
 def count_claims(table: pd.DataFrame) -> str:
     "A sentence that counts the paper's own claims by verdict, with each finding counted once."
     counted = table[table["not counted"] == ""]
     if not len(counted):
-        return "This run tests none of its claims."
+        return "This run tests none of that paper's claims."
 
     kinds = counted["adjusted verdict"].map(verdict_kind)
     parts = []
     for kind in sorted(_KINDS, key=lambda kind: kind != "holds"):
         of_kind = counted[kinds == kind]
         if len(of_kind):
-            parts.append(f"{kind}, {len(of_kind)}")
-    sentence = f"We count {len(counted)} of its claims. The verdicts are: {'; '.join(parts)}."
+            parts.append(_tally(kind, len(of_kind)))
+    if len(parts) > 1:
+        parts[-1] = f"and {parts[-1]}"
+    sentence = f"We count {len(counted)} of that paper's claims: {', '.join(parts)}."
 
     holding = counted[kinds.str.startswith("holds")]
     substituted = (holding["substitute"] != "").sum()
@@ -185,7 +195,7 @@ def _show_filled(rows: list[dict[str, str]]) -> None:
 def _details(row: Row) -> dict[str, str]:
     unadjusted = ""
     if isinstance(row["adjusted for length"], Estimate) and row["ours"].estimable:
-        unadjusted = f"{row['ours']:.2f}: {verdict_kind(row['verdict'])}"
+        unadjusted = f"{replace(row['ours'], missing=0):.2f}: {verdict_kind(row['verdict'])}"
     return {
         "claim": row["claim"],
         "verdict": row["adjusted verdict"],

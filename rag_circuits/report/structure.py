@@ -173,7 +173,7 @@ MEANINGS = {  # of the six metrics, by column
 
 
 def _label_spoke(axes: PolarAxes, angle: float, metric: Metric, area: Estimate) -> None:
-    meaning = fill(MEANINGS.get(metric.name, ""), 11)
+    meaning = fill(MEANINGS.get(metric.name, ""), 12)
     lines = [meaning, metric.label, {1: "▲ higher", -1: "▼ lower", 0: ""}[metric.direction]]
     if not area.estimable:
         lines.append("not estimable")

@@ -19,6 +19,7 @@ from ..report.confabulation import scores_of
 from ..report.detection import detector_table, flag_rates, repair_table, verdict_scores
 from ..report.routing import control_table
 from ..stats.bootstrap import Estimate
+from ..stats.contrast import SMALLEST_CLASS
 from .blame import blame_table, peer_ratio
 from .results import has_results, load_results
 from .second_paper import chain_sets, completion_flaw, load_chain_rows
@@ -143,13 +144,16 @@ def default_graph(results: str) -> Headline:
     rows = load_results(results, "agreement*")
     default = rows.query("basis == 'neurons' and graph == 'flow'")
     theirs = rows.query("basis == 'transcoders' and graph == 'direct'")
+    if len(theirs) < SMALLEST_CLASS:
+        return Headline(f"This run traced {len(theirs)} answers both ways, which is too few to compare them.")
+
     alike = stand_ins(default, theirs)
     evidence = f"We traced {len(theirs)} answers both ways, and the two graphs rank them alike on"
     if alike:
         return Headline(f"{evidence} {len(alike)} of the paper's six metrics: {', '.join(alike)}.")
     return Headline(
         f"{evidence} none of the paper's six metrics.",
-        "So **our default graph does not stand in for the paper's**, and these verdicts are about ours.",
+        "So **our default graph does not stand in for the paper's** on those metrics.",
     )
 
 
@@ -183,7 +187,7 @@ def chain_completion(results: str) -> Headline:
     "Whether the model completes chains of facts, without which they can't show anchoring."
     rows = chain_sets(load_chain_rows(results))["every hop known"].query("hops > 2 and arm == 'gold'")
     if not len(rows):
-        return Headline("The model knows every fact of no chain, so the chains can't test anchoring.")
+        return Headline("There is no chain whose every fact the model knows, so none can test anchoring.")
 
     helped = rows.query("k == hops - 1")["correct"].astype(float).mean()
     unaided = rows.query("k == 0")["correct"].astype(float).mean()

@@ -59,7 +59,7 @@ def wording_flaw(rows: pd.DataFrame) -> str:
     "Why these answers' lexical confidence can't test a claim, or nothing if it can."
     doubting = ((rows["hedging"] > 0) | (rows["struggle"] > 0)).mean()
     if doubting < _FEWEST_DOUBTING:
-        return f"only {doubting:.0%} of the answers word any doubt"
+        return f"under {_FEWEST_DOUBTING:.0%} of the answers word any doubt"
     return ""
 
 # %% ../../nbs/api/study/second_paper.ipynb #ed4083de

@@ -25,11 +25,11 @@ def test_the_count_leaves_out_repeats_flawed_tests_and_effects_of_length():
         ]
     )
     assert count_claims(table) == (
-        "We count 3 of its claims. The verdicts are: holds, 1; smaller than claimed, 1; not testable, 1. "
+        "We count 3 of that paper's claims: 1 holds, 1 is smaller than claimed, and 1 is not testable. "
         "What holds was tested only on a substitute for the paper's own experiment."
     )
     assert claim_in_words(table, "length").endswith("(AUROC 0.50 [0.47, 0.53], N = 200).")
-    assert claim_in_words(table, "flawed").startswith("The claim is not testable here: it could not fail")
+    assert claim_in_words(table, "flawed") == "The claim is not testable here: it could not fail."
 
 
 def test_an_uncounted_test_still_tightens_the_correction():
@@ -46,7 +46,7 @@ def test_an_effect_below_the_papers_size_says_so():
 
 def test_a_run_with_no_rows_claims_nothing():
     table = claims_table([])
-    assert count_claims(table) == "This run tests none of its claims."
+    assert count_claims(table) == "This run tests none of that paper's claims."
     assert claim_in_words(table, "any") == "This run lacks the rows that test the claim."
 
 

@@ -109,7 +109,7 @@ def test_wording_that_never_doubts_can_not_test_phc(tmp_path):
     save_results(rows, tmp_path, "injection_3hop", model="toy", judge="rules")
     verdicts = second_paper_claims(tmp_path / "results").set_index("claim")["verdict"]
     for claim in ("PHC is above 0.5 at 3 hops", "one fact raises PHC"):
-        assert verdicts[claim] == "not testable: only 0% of the answers word any doubt"
+        assert verdicts[claim] == "not testable: under 5% of the answers word any doubt"
 
 
 def test_a_router_on_recorded_answers_is_a_substitute_with_two_claims(tmp_path):
