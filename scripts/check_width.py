@@ -12,6 +12,7 @@ from playwright.sync_api import sync_playwright
 
 PHONE = {"width": 390, "height": 844}
 BROWSERS = ("chromium", "chromium-browser", "google-chrome")  # with none on PATH, Playwright uses its own
+REDIRECT = b'<meta http-equiv="refresh"'  # the site's root only forwards to the tour
 EXCESS = """() => {
     document.querySelectorAll("details").forEach(details => details.open = true);
     const page = document.documentElement;
@@ -21,7 +22,7 @@ EXCESS = """() => {
 
 def wide_pages(site: Path) -> list[str]:
     "A line for each page that is wider than a phone's screen."
-    paths = sorted(site.rglob("*.html"))
+    paths = [path for path in sorted(site.rglob("*.html")) if REDIRECT not in path.read_bytes()]
     if not paths:
         return [f"{site} has no page"]
 

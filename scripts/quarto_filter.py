@@ -105,7 +105,7 @@ def page(notebook: dict, *, fold_code: bool) -> dict:
         heading = HEADING.match(source)
         if cell["cell_type"] == "markdown" and not cells and heading:
             question = " ".join(line.lstrip("> ") for line in heading["quote"].splitlines())
-            fields = {"title": heading["title"], "subtitle": question, "code-fold": fold_code}
+            fields = {"title": heading["title"], "subtitle": question}
             front = {key: value for key, value in fields.items() if value}
             source = source[heading.end() :]
         elif cell["cell_type"] == "code":
@@ -124,6 +124,8 @@ def page(notebook: dict, *, fold_code: bool) -> dict:
                 names += new
                 cells.append(definition(source, new))
                 continue
+            elif fold_code:  # cell by cell, since Quarto ignores this option in a filter's front matter
+                source = f"#| code-fold: true\n{source}"
             cell = {**cell, "outputs": [*map(static, cell["outputs"])]}
         cells.append({**cell, "source": source})
     if names and module:

@@ -77,6 +77,12 @@ def test_the_width_check_finds_a_wide_page_even_in_folded_code(tmp_path):
     assert script("check_width.py")["wide_pages"](tmp_path) == ["folded.html: 110 pixels too wide"]
 
 
+def test_a_paper_page_folds_each_cell():
+    notebook = new_notebook(cells=[new_code_cell("draw()")])
+    [cell] = script("quarto_filter.py")["page"](notebook, fold_code=True)["cells"]
+    assert cell["source"] == ["#| code-fold: true\n", "draw()"]
+
+
 def test_an_article_hides_its_code_and_links_to_built_pages():
     said = nbformat.v4.new_output("display_data", {"text/markdown": "[a](../guides/b.qmd#c)"})
     cells = [new_markdown_cell("## Abstract\n[d](01_e.ipynb)"), new_code_cell("say()", outputs=[said])]
