@@ -11,7 +11,8 @@ from markdown_it import MarkdownIt
 import rag_circuits as rc
 from rag_circuits.cli.main import main
 from rag_circuits.core.errors import STOPPED, Failure, InputError
-from rag_circuits.outputs.files import Explanations
+from rag_circuits.explainer.explained_log import Explanations
+from rag_circuits.explainer.shown import as_shown
 from rag_circuits.outputs.gates import flagged_gate
 from rag_circuits.stats.changes import Result, group_change, outcome_of, pair_up, paired_change
 from rag_circuits.viewer.overview import Overview
@@ -176,7 +177,7 @@ def test_the_flagged_share_is_of_the_checked_answers(chat_tokenizer):
     overview = Overview()
     assert not flagged_gate(overview, 3, 1).passed
     for cause in (BAD, GOOD, GOOD, "refused", "unknown"):
-        overview.add(known(chat_tokenizer, "q", cause))
+        overview.add(as_shown(known(chat_tokenizer, "q", cause)))
     assert [flagged_gate(overview, 6, limit, 0.5).passed for limit in (0.24, 0.25)] == [False, True]
     assert "leaves out 2 records" in flagged_gate(overview, 6, 0).reason
     assert overview.headline == "In 1 of 4 answers (25%), the model contradicted a passage."

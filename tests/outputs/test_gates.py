@@ -16,9 +16,11 @@ from rag_circuits.core.access import Access
 from rag_circuits.core.errors import STOPPED, Failure, InputError
 from rag_circuits.core.findings import Conflict, Evidence
 from rag_circuits.core.resources import atomic_write
-from rag_circuits.outputs.files import Explanations, read_lines
+from rag_circuits.explainer.explained_log import Explanations
+from rag_circuits.explainer.shown import as_shown
 from rag_circuits.outputs.folder import claim_folder
 from rag_circuits.outputs.gates import worse_gate
+from rag_circuits.outputs.stored import read_lines
 from rag_circuits.stats.changes import Result, group_change, outcome_of
 from rag_circuits.viewer.overview import Overview
 
@@ -259,7 +261,7 @@ def test_a_group_is_no_better_for_having_no_gold_answers(other):
 )
 def test_each_fault_has_its_advice(answer, cause, action):
     overview = Overview()
-    overview.add(answer("q", cause))
+    overview.add(as_shown(answer("q", cause)))
     assert [(advice.key, advice.count) for advice in overview.actions()] == [(action, 1)]
     assert overview.headline.startswith("In 1 of 1") and "no clear cause" not in overview.headline
 
@@ -274,40 +276,15 @@ def test_an_older_document_is_named_though_the_answer_is_sound(answer):
     assert read_lines("out")[0]["outcome"] == "sound"
 
 
-def test_untraced_answers_are_written_and_compared(answer, monkeypatch):
-    monkeypatch.setattr("rag_circuits.viewer.page.card_html", lambda *_, **__: "")
-    monkeypatch.setattr("rag_circuits.viewer.page.key_html", lambda why: f"traced: {why.traced}")
+def test_untraced_answers_are_written_and_compared(answer):
     why = answer("a")
-    kept = [
-        "example",
-        "answer",
-        "response",
-        "correct",
-        "cut_off",
-        "diagnosis",
-        "outcome",
-        "verdict",
-        "cause",
-        "grade",
-        "notes",
-    ]
-    untraced = SimpleNamespace(
-        **{name: getattr(why, name) for name in kept},
-        traced=False,
-        credit=None,
-        graph=None,
-        regions={},
-        metrics={},
-        sentences=(),
-        passages=[replace(passage, share=None, credit=None, sentences=()) for passage in why.passages],
-        info={"prompt": "short"},
-    )
+    untraced = replace(why, credit=None, graph=None, info={"prompt": "short"})
     Explanations([untraced, answer("b", BAD)]).save("new", export="json")
     first, second = read_lines("new")
     assert (first["traced"], first["model"], first["graph_file"]) == (False, None, None)
     assert second["traced"] and second["graph_file"]
     page = Path("new/report.html").read_text("utf-8")
-    assert "only the 1 traced answer" in page and "traced: True" in page
+    assert "only the 1 traced answer" in page and "me/toy" in page
     Explanations([why, answer("b", BAD)]).save("old")
     assert rc.compare("old", "new").notes == []
 
