@@ -34,6 +34,7 @@ from ..core.errors import InputError
 from ..core.example import Example
 from ..core.findings import Span
 from ..core.prompt import Prompt, Region
+from ..language.matching import among
 from ..models.forward import Tape
 from ..models.loading import Model
 from ..models.recording import response_tape
@@ -126,6 +127,23 @@ def _first_live_row(prompt: Prompt, choice: Choice) -> int:
     return min(max(after_passages, first_row - _MOST_LIVE_ROWS), first_row)
 
 
+def _candidates(cues: Sequence[Cue], edges: Sequence[HeadEdge]) -> list[Cue]:
+    "The words that may be shown as cues: the question's wherever they stand, and those round a source."
+    if not edges:
+        return []
+    asked = [word for cue in cues if cue.word.place.field == "question" for word in cue.word.words]
+    read = {position for edge in edges for position in edge.source.positions}
+    read_from = {edge.source.place.passage for edge in edges if edge.credit > 0}
+
+    candidates = []
+    for cue in cues:
+        [word] = cue.word.words
+        is_around = cue.word.place.passage in {None, *read_from} and not word.value
+        if word.content and read.isdisjoint(cue.word.positions) and (is_around or among(word, asked)):
+            candidates.append(cue)
+    return candidates
+
+
 def _basis(subject: Subject) -> Basis:
     if subject.transcoders is None:
         return Neurons
@@ -134,6 +152,7 @@ def _basis(subject: Subject) -> Basis:
 # %% ../../nbs/api/circuits/findings.ipynb #90f03d9a
 CIRCUIT_VERSION = 1  # part of every stored key; it rises when the same word would get another circuit
 _LEAST = 0.5  # of a logit, for one token. The real model often reverses the sign of a weaker part
+_LEAST_CUE = 0.7  # a cue acts through more steps, so its prediction is rougher
 
 
 def find_parts(
@@ -171,10 +190,8 @@ def find_parts(
     edges = [edge for source in sources for edge in head_edges(source, reads)]
 
     total = frozen.credit + looks.credit
-    in_sources = {word for run in runs for word in run}
     cues = [Cue(word, credit_of(word, looks.credit), credit_of(word, total)) for word in words]
-    beside_sources = [cue for cue in cues if cue.word.has_content and cue.word not in in_sources]
-    shown_cues = strongest_cues(beside_sources, _LEAST) if edges else []
+    shown_cues = strongest_cues(_candidates(cues, edges), _LEAST_CUE)
     units = [] if model.network.has_experts else strongest_units(reads, least)
     return Findings(
         subject, place, against, tape, choice, reads, least, edges, shown_cues, units, question_terms(cues)

@@ -13,7 +13,7 @@ from .parts import Cue
 from ..language.matching import among
 
 # %% ../../nbs/api/circuits/grounding.ipynb #e921cdc8
-_SLIGHT = 0.5  # of a logit: terms with less credit than this together give a grounding near 0
+_SLIGHT = 2.0  # in logits: terms with much less credit than this together give a grounding near 0
 
 
 @dataclass(frozen=True)

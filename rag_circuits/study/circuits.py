@@ -26,7 +26,7 @@ from ..circuits.trials import new_answers
 from ..core.example import Example
 from ..core.prompt import Region
 from ..diagnosis.verify import Remover
-from ..language.matching import among, gives, key_words
+from ..language.matching import among, contains, gives, key_words
 from ..models.generation import Response
 from ..models.loading import Model
 from ..models.prompts import Style
@@ -88,7 +88,8 @@ def cut_columns(findings: Findings) -> dict[str, Any]:
 def _is_right(answer: str, example: Example) -> bool:
     "Whether an answer gives the gold one, or its bare number."
     gold = example.golds[0]
-    return gives(answer, gold, example.question) or (answer[:1].isdigit() and answer == gold.split()[0])
+    is_bare_number = answer[:1].isdigit() and answer == gold.split()[0]
+    return contains(answer, gold) or gives(answer, gold, example.question) or is_bare_number
 
 # %% ../../nbs/api/study/circuits.ipynb #a6097470
 def step_columns(findings: Findings) -> dict[str, Any]:
