@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from tiny_models import FAMILIES, answered, pair, random_ids
+from tiny_models import FAMILIES, answered, pair, random_ids, random_transcoders
 
 from rag_circuits.core.errors import InputError
 from rag_circuits.core.graph import NodeKind
@@ -65,6 +65,26 @@ def test_silencing_a_neuron_equals_a_plain_hook():
         intervene(model, graph, edges=graph.edges)
     with pytest.raises(InputError, match="only neurons"):
         intervene(model, graph, units=[len(graph.nodes) - 1])
+
+
+def test_a_feature_is_scaled_and_patched_at_its_position():
+    _, model = pair("llama")
+    _, coders = random_transcoders(model)
+    method = Method(graph="feature", view="unit", basis="transcoders", nodes=8)
+    graph = trace(model, PROMPT, method, transcoders=coders).graph
+    whole = intervene(model, graph)
+
+    def first_changed(**change):
+        logits = intervene(model, graph, units=[0], transcoders=coders, **change)
+        return ((logits - whole).abs().amax(1) > 1e-5).nonzero()[:1, 0].tolist()
+
+    position = [graph.nodes["position"][0]]
+    assert first_changed() == first_changed(donor=answered(random_ids(30, seed=1))) == position
+    assert first_changed(factor=1.0) == first_changed(donor=PROMPT) == []
+    with pytest.raises(InputError, match="give `transcoders`"):
+        intervene(model, graph, units=[0])
+    with pytest.raises(InputError, match="has 31 tokens"):
+        first_changed(donor=answered(random_ids(31)))
 
 
 @pytest.mark.parametrize(("tokens", "keep"), [(500, "all"), (10**7, "inputs")])
