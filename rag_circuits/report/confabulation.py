@@ -14,7 +14,7 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from ..confabulation.phc import phc
-from ..escalation.routers import macro_mean, routing_scores
+from ..escalation.scoring import macro_mean, routing_scores
 from ..stats.bootstrap import Estimate, proportion
 from ..stats.contrast import auroc, combination
 

@@ -19,8 +19,10 @@ from ..confabulation.confidence import SIGNALS, Signal
 from ..core.errors import InputError
 from ..core.example import Example
 from ..datasets.questions import DATASETS, load_dataset, take_split
-from ..escalation.pipeline import cascade_queries, query_of
-from ..escalation.routers import FEATURES, GROUPS, out_of_fold, routing_features
+from ..escalation.features import FEATURES, GROUPS, routing_features
+from ..escalation.readers import ChatReader
+from ..escalation.routers import out_of_fold
+from ..escalation.routes import Routes, query_of
 from ..models.chat import Answer, Query, answer
 from ..retrieval.corpus import Corpus, Retriever, recall
 from ..retrieval.graph import GraphRetriever, IterativeRetriever, Weights
@@ -51,7 +53,7 @@ def whole_questions(dataset: str, split: str, n: int | None = None, hops: int | 
         raise InputError(f"the {split} split of {dataset} has {len(examples)} questions{kind}, not {n}")
     return examples[:n]
 
-
+# %% ../../nbs/api/study/escalation.ipynb #0ff43131
 def retrieved(examples: Sequence[Example], retriever: Retriever, k: int) -> list[Example]:
     "Replace each question's own passages with the top `k` that a retriever finds."
     replaced = []
@@ -71,10 +73,14 @@ def recall_rows(examples: Sequence[Example], retrievers: Iterable[Retriever], k:
     return rows
 
 # %% ../../nbs/api/study/escalation.ipynb #4311ab18
-GRID = tuple(
-    Weights(*values)
-    for values in product((0.2, 0.4), (0.25, 0.4, 0.6), (0.2, 0.35, 0.5), (0.3, 0.5, 0.8), (0.3, 0.6))
-)
+_TRIED = {  # the values that are tried for each of the weights
+    "named": (0.2, 0.4),
+    "subject": (0.25, 0.4, 0.6),
+    "mention": (0.2, 0.35, 0.5),
+    "decay": (0.3, 0.5, 0.8),
+    "rarity": (0.3, 0.6),
+}
+GRID = tuple(Weights(**dict(zip(_TRIED, values, strict=True))) for values in product(*_TRIED.values()))
 
 
 def tuning_rows(
@@ -139,8 +145,7 @@ def route_rows(
     chosen = [number for number, example in enumerate(examples) if example.id in cascaded]
     if chosen:
         first_answers = [answers[number] for number in chosen]
-        queries = cascade_queries(asker.chat, graph, first_answers)
-        second_answers = answer(asker.chat, queries)
+        second_answers = Routes(ChatReader(asker.chat), graph).escalated(first_answers, "cascade")
         asked_again = [examples[number] for number in chosen]
         parts.append(_graded_route(asker, "cascade", asked_again, second_answers))
     return pd.concat(parts, ignore_index=True)

@@ -19,7 +19,9 @@ from ..core.errors import Failure, InputError
 from ..core.example import Example, OwnPrompt, Passage
 from ..core.prompt import Control, Prompt
 from ..detection.features import credit_features
-from ..escalation.routers import FEATURES, macro_mean, out_of_fold
+from ..escalation.features import FEATURES
+from ..escalation.routers import out_of_fold
+from ..escalation.scoring import macro_mean
 from ..models.chat import Answer, Query, Reply, answer, ask, brief, read_answer
 from ..models.generation import Response, generate
 from ..models.judge import is_correct

@@ -6,7 +6,7 @@ import pytest
 
 from rag_circuits.core.prompt import Region
 from rag_circuits.datasets.chains import make_chains
-from rag_circuits.escalation.routers import FEATURES
+from rag_circuits.escalation.features import FEATURES
 from rag_circuits.models.chat import LocalChat
 from rag_circuits.models.generation import generate
 from rag_circuits.models.prompts import conversation_ids
