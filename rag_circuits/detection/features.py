@@ -86,10 +86,13 @@ def _output_columns(model: Model, tape: Tape, prompt: Prompt) -> dict[str, Any]:
     }
 
 # %% ../../nbs/api/detection/features.ipynb #01caa975
+_FOCUS_TOKENS = 3  # about the length of a name
+
+
 def _concentration(credit: NDArray[np.float64]) -> float:
-    "The share of the absolute credit that its three largest tokens hold."
+    "The share of the absolute credit that its few largest tokens hold."
     sizes = np.abs(credit)
-    largest = np.sort(sizes)[-3:]
+    largest = np.sort(sizes)[-_FOCUS_TOKENS:]
     total = sizes.sum() or 1.0
     return float(largest.sum() / total)
 

@@ -54,15 +54,17 @@ def import_dgl() -> ModuleType:
 
 # %% ../../nbs/api/detection/graph_transformer.ipynb #b60ce33d
 _REGIONS = ("template", "system", "history", "question", "passage", "answer")
-NODE_TYPES = len(_REGIONS) + 6
-NODE_FEATURES = NODE_TYPES + 4
+_KINDS = 6  # of node; saved detectors have this many inputs, so it does not follow `NodeKind`
+_STRUCTURAL = 4  # the three degrees and PageRank
+NODE_TYPES = len(_REGIONS) + _KINDS
+NODE_FEATURES = NODE_TYPES + _STRUCTURAL
+_EDGE_FEATURES = 2  # the squashed weight, and whether the edge is a reversed copy
 
 
 def _node_features(graph: Graph, regions: NDArray[np.str_]) -> Tensor:
     "Each node's region and kind as one-hot vectors, then its degrees and PageRank, scaled to at most 1."
     in_region = regions[:, None] == np.array(_REGIONS)
-    kinds = np.arange(NODE_TYPES - len(_REGIONS))
-    of_kind = graph.nodes["kind"][:, None] == kinds
+    of_kind = graph.nodes["kind"][:, None] == np.arange(_KINDS)
 
     n_nodes = len(graph.nodes)
     in_degree = np.bincount(graph.edges["target"].astype(np.int64), minlength=n_nodes)
@@ -120,7 +122,7 @@ class Design:
                 "layers, width and heads must be at least 1, and the heads must divide the width"
             )
 
-
+# %% ../../nbs/api/detection/graph_transformer.ipynb #b955dda8
 def _mlp(inputs: int, width: int, outputs: int, dropout: float) -> nn.Module:
     return nn.Sequential(
         nn.Linear(inputs, width),
@@ -130,6 +132,9 @@ def _mlp(inputs: int, width: int, outputs: int, dropout: float) -> nn.Module:
     )
 
 # %% ../../nbs/api/detection/graph_transformer.ipynb #e0b60525
+_EDGE_WIDTH = 16  # of the small network that turns an edge's features into a bias for each head
+
+
 class _Layer(nn.Module):
     "Passes messages along the edges, and then lets each node attend to its whole graph."
 
@@ -137,8 +142,8 @@ class _Layer(nn.Module):
         super().__init__()
         width = design.width
         self.design = design
-        self.edge = nn.Linear(2, width)
-        self.edge_bias = _mlp(2, 16, design.heads, 0.0)
+        self.edge = nn.Linear(_EDGE_FEATURES, width)
+        self.edge_bias = _mlp(_EDGE_FEATURES, _EDGE_WIDTH, design.heads, 0.0)
         self.local = import_dgl().nn.GINEConv(_mlp(width, width, width, design.dropout))
         self.qkv = nn.Linear(width, 3 * width)
         self.out = nn.Linear(width, width)
@@ -177,6 +182,9 @@ class _Layer(nn.Module):
         return h
 
 # %% ../../nbs/api/detection/graph_transformer.ipynb #919cf611
+_FARTHEST = 5  # standard deviations; a metric is clipped there, so that one odd graph decides nothing
+
+
 class GraphNetwork(nn.Module):
     "Maps a batch of graphs and their six metrics to the logits of (wrong, correct)."
 
@@ -210,7 +218,7 @@ class GraphNetwork(nn.Module):
         most = dgl.nn.MaxPooling()(graphs, h)
 
         standard = (metrics - self.centre) / self.spread
-        standard = standard.nan_to_num().clamp(-5, 5)
+        standard = standard.nan_to_num().clamp(-_FARTHEST, _FARTHEST)
         if not self.design.metrics:
             standard = torch.zeros_like(standard)
         topology = self.topology(standard)
@@ -219,7 +227,7 @@ class GraphNetwork(nn.Module):
         return self.classify(summary)  # type: ignore[no-any-return]
 
 # %% ../../nbs/api/detection/graph_transformer.ipynb #2377d994
-_BATCH = 32
+_BATCH = 32  # the paper's
 
 
 class _Graphs:

@@ -81,7 +81,7 @@ def trained_for(rows: pd.DataFrame) -> dict[str, Any]:
             )
     return {name: _values(rows, name)[0] for name in ("model", *_SETTINGS)}
 
-
+# %% ../../nbs/api/detection/validation.ipynb #af2b9f7c
 def require_settings(rows: pd.DataFrame, settings: Mapping[str, Any]) -> None:
     "Raise `InputError` unless the rows were made with the model and settings from `trained_for`."
     require_columns(rows, ["model", *_SETTINGS])
@@ -119,7 +119,7 @@ def group_folds(rows: pd.DataFrame, folds: int, seed: int = 0) -> NDArray[np.int
         fold_of_row[held] = fold
     return fold_of_row
 
-
+# %% ../../nbs/api/detection/validation.ipynb #c36ea7c9
 def _scores(detector: Detector, train: pd.DataFrame, test: pd.DataFrame) -> NDArray[np.float64]:
     "Train, and score the test rows with the columns that reveal their labels removed."
     scorer = detector(train)
@@ -186,7 +186,7 @@ def balanced_halves(rows: pd.DataFrame, detector: Detector, *, seed: int = 0) ->
     scores[test] = _scores(detector, rows.iloc[train], rows.iloc[test])
     return scores
 
-
+# %% ../../nbs/api/detection/validation.ipynb #ddecd703
 def transfer(rows: pd.DataFrame, detector: Detector, source: str) -> NDArray[np.float64]:
     "Scores from a detector trained on the data set `source` alone. Its own rows get NaN."
     in_source = (rows["dataset"] == source).to_numpy()
@@ -197,6 +197,7 @@ def transfer(rows: pd.DataFrame, detector: Detector, source: str) -> NDArray[np.
 
 # %% ../../nbs/api/detection/validation.ipynb #6fad0552
 _ENDS = (Region.QUESTION, Region.SYSTEM, Region.PASSAGE, Region.HISTORY, Region.ANSWER, Region.ANSWER)
+_BACKGROUND_DENSITY = 0.3  # the chance that two template tokens are joined
 
 
 def _planted_graph(correct: bool, seed: list[int]) -> Graph:
@@ -206,7 +207,7 @@ def _planted_graph(correct: bool, seed: list[int]) -> Graph:
     regions = (Region.TEMPLATE,) * n_template + _ENDS
     n_tokens = len(regions)
 
-    joined = np.triu(rng.random((n_template, n_template)) < 0.3, 1)
+    joined = np.triu(rng.random((n_template, n_template)) < _BACKGROUND_DENSITY, 1)
     first_links = [(0, 2), (1, 3)] if correct else [(0, 3), (1, 2)]  # places in `_ENDS`
     chains = np.array([*first_links, (2, 4), (3, 5)]) + n_template
     source, target = np.concatenate([np.argwhere(joined), chains]).T

@@ -118,7 +118,7 @@ def _field(name: str, *records: dspy.Example) -> Any:
     for record in records:
         if name in record:
             return record[name]
-    present = ", ".join(key for record in records for key in record.keys())  # noqa: SIM118
+    present = ", ".join(key for record in records for key in record)
     raise InputError(f"verdict_metric needs a field named {name!r}, and was given: {present or 'none'}")
 
 

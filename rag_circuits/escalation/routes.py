@@ -76,7 +76,7 @@ class Routes:
         return self.reader.answers(queries)
 
 # %% ../../nbs/api/escalation/routes.ipynb #0249b4b8
-_BATCH = 12  # the questions that are answered at a time, so that a local model still holds their prompts
+_BATCH = 12  # the questions that are answered at a time, which bounds the prompts held in memory
 
 
 def _gain(first: Answer, second: Answer, example: Example) -> float:

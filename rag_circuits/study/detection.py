@@ -7,6 +7,7 @@ __all__ = ['PROTOCOLS', 'score_detectors', 'trained_on_part']
 
 # %% ../../nbs/api/study/detection.ipynb #8db21d2f
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -20,21 +21,40 @@ from ..runs.map import progress
 
 # %% ../../nbs/api/study/detection.ipynb #9c1abf06
 PROTOCOLS = ("folds", "halves", "transfer")
-_Run = tuple[str, str, pd.DataFrame, Callable[[pd.DataFrame, Detector], NDArray[np.float64]]]
+
+
+@dataclass(frozen=True)
+class _Run:
+    "One way of splitting the rows into those that train a detector and those that it scores."
+
+    protocol: str
+    trained_on: str  # a data set, or "all"
+    score: Callable[[pd.DataFrame, Detector], NDArray[np.float64]]
 
 
 def _runs(rows: pd.DataFrame, protocols: Sequence[str], seed: int) -> Iterator[_Run]:
-    "For each run: its protocol, the data set that it trains on, its rows, and its scoring function."
     if "folds" in protocols:
-        yield "folds", "all", rows, partial(cross_validate, seed=seed)
+        yield _Run("folds", "all", partial(cross_validate, seed=seed))
     if "halves" in protocols:
-        yield "halves", "all", rows, partial(balanced_halves, seed=seed)
+        yield _Run("halves", "all", partial(balanced_halves, seed=seed))
     if "transfer" in protocols:
         for dataset in rows["dataset"].unique():
-            yield "transfer", dataset, rows, partial(transfer, source=dataset)
+            yield _Run("transfer", dataset, partial(transfer, source=dataset))
 
 # %% ../../nbs/api/study/detection.ipynb #c05947b6
 _ANSWER_COLUMNS = ["model", "dataset", "id", "group", "correct"]
+
+
+def _scored(rows: pd.DataFrame, name: str, detector: Detector, run: _Run) -> pd.DataFrame:
+    try:
+        scores = run.score(rows, detector)
+        refused = ""
+    except TooFewError as error:
+        scores = np.full(len(rows), np.nan)
+        refused = str(error)
+    return rows[_ANSWER_COLUMNS].assign(
+        detector=name, protocol=run.protocol, trained_on=run.trained_on, refused=refused, score=scores
+    )
 
 
 def score_detectors(
@@ -57,21 +77,8 @@ def score_detectors(
     parts = []
     with progress("detectors", len(detectors) * len(runs)) as advance:
         for name, detector in detectors.items():
-            for protocol, source, part, run in runs:
-                try:
-                    scores = run(part, detector)
-                    refused = ""
-                except TooFewError as error:
-                    scores = np.full(len(part), np.nan)
-                    refused = str(error)
-                scored = part[_ANSWER_COLUMNS].assign(
-                    detector=name,
-                    protocol=protocol,
-                    trained_on=source,
-                    refused=refused,
-                    score=scores,
-                )
-                parts.append(scored)
+            for run in runs:
+                parts.append(_scored(labelled, name, detector, run))
                 advance()
 
     if not parts:
@@ -84,6 +91,7 @@ def trained_on_part(detector: Detector, part: float) -> Detector:
     "The same detector, but trained on this fraction of the groups that it is given."
 
     def kept(group: str) -> bool:
-        return stable_hash("part", group) / 2**64 < part
+        draw = stable_hash("part", group) / 2**64  # from 0 to 1, and always the same for one group
+        return draw < part
 
     return lambda rows: detector(rows[[kept(group) for group in rows["group"]]])
