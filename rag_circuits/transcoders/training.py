@@ -39,6 +39,9 @@ from .step import RECIPES, Learner, Recipe
 _REPEATS_KEPT = 0.1  # the share of a repeated opening's tokens that is trained on
 
 # %% ../../nbs/api/transcoders/training.ipynb #c0a025ef
+_RECENT_PROMPTS = 16  # a prompt's opening is compared with this many, since a log may mix several templates
+
+
 @dataclass(frozen=True, eq=False)
 class TokenPlan:
     "The tokens to train on, in order."
@@ -62,7 +65,7 @@ def plan_tokens(
     plan = TokenPlan([], [])
     wanted = tokens
     random = np.random.default_rng(seed)
-    recent: deque[NDArray[np.int64]] = deque(maxlen=16)
+    recent: deque[NDArray[np.int64]] = deque(maxlen=_RECENT_PROMPTS)
     for prompt in prompts:
         ids = token_ids(network, prompt)
         repeated = max((common_start(ids, other) for other in recent), default=0)
