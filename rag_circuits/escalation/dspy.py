@@ -141,6 +141,8 @@ def verdict_metric(
     question = _field("question", example)
     answer = _field("answer", prediction)
     evidence = _field(passages, prediction, example)
+    if isinstance(evidence, str):  # many programs keep their context as one text
+        evidence = [evidence]
     with _CHECKING:
         checked = check(question, evidence, answer, detector=detector)
     return float(checked.verdict == "supported" and not checked.off_question)

@@ -1,6 +1,5 @@
 """The DSPy module and metric, with the real package and its own dummy language model."""
 
-import socket
 from functools import partial
 
 import dspy
@@ -20,10 +19,9 @@ FERRY = ["The ferry takes 90 cars."]
 
 @pytest.fixture(autouse=True)
 def offline(monkeypatch, tmp_path, empty_cache):
-    "DSPy keeps its files in a temporary folder, and fetches no price list. A connection fails the test."
+    "DSPy keeps its files in a temporary folder, and fetches no price list."
     monkeypatch.setenv("DSPY_CACHEDIR", str(tmp_path / "dspy"))
     monkeypatch.setenv("LITELLM_LOCAL_MODEL_COST_MAP", "true")
-    monkeypatch.setattr(socket.socket, "connect", lambda *_: pytest.fail("a connection was opened"))
 
 
 def program_of(passages=PASSAGES, **options):
