@@ -97,7 +97,7 @@ class Pipeline:
         suppress_comparisons: bool = False,  # never escalate a question that compares
         all_or_nothing: bool = False,  # answer with no passages if they miss a name in the question
         signals: Mapping[str, Signal] = SIGNALS,  # confidence signals; only those the router reads are run
-        encoder: Embedder | str = DEFAULT_ENCODER,  # a sentence-transformers model
+        encoder: "Embedder | str" = DEFAULT_ENCODER,  # a sentence-transformers model
     ) -> None:
         require_choice("escalation", escalation, ESCALATIONS)
         require_rate(rate)
