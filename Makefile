@@ -52,10 +52,12 @@ outputs: $(STAMP) ## run the pages that show results and store their outputs; NO
 	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python scripts/run_notebooks.py --store $(NOTEBOOKS)
 	$(BIN)/nbdev-clean
 
-export: $(STAMP) ## format and clean the notebooks, and export them to rag_circuits/
+export: $(STAMP) ## format and clean the notebooks, export them to rag_circuits/, and redraw the reference
 	$(BIN)/ruff format
 	$(BIN)/nbdev-clean
 	$(BIN)/nbdev-export
+	$(BIN)/python scripts/reference.py
+	$(BIN)/python scripts/architecture.py
 
 # The checks run side by side, the longest first, so that the cores stay busy until the end.
 # Each has one thread: torch's threads slow each other badly on shared cores.

@@ -68,6 +68,7 @@ website:
       - section: Checks of the tool
         contents:
           - nbs/paper/08_blame.ipynb
+          - nbs/paper/22_circuits.ipynb
           - nbs/paper/17_diagnosis.ipynb
           - nbs/paper/18_risk.ipynb
           - nbs/paper/19_repair.ipynb

@@ -57,6 +57,8 @@ def run(path: Path, kernel: KernelManager, store: bool) -> bool:
         for cell in notebook.cells:
             if cell.cell_type == "code":  # warnings and progress bars are not kept
                 cell.outputs = [output for output in cell.outputs if output.get("name") != "stderr"]
+                for output in cell.outputs:  # a widget is dead without its kernel, and its HTML is beside it
+                    output.get("data", {}).pop("application/vnd.jupyter.widget-view+json", None)
         notebook.metadata.pop("widgets", None)
         nbformat.write(notebook, path)
     return True

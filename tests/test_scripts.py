@@ -132,3 +132,8 @@ def test_the_smoke_runs_tiny_model_gives_finished_answers_both_right_and_wrong(t
     smoke["save_settings"](settings := tmp_path / "settings.ini", tiny)
     models = [step.parameters.get("model") for step in plan("smoke", settings=settings)]
     assert models.count("HuggingFaceTB/SmolLM2-135M-Instruct") == 1 and str(tiny) in models
+
+
+def test_the_architectures_picture_shows_the_import_contract():
+    script = runpy.run_path(str(ROOT / "scripts/architecture.py"))
+    assert script["PICTURE"].read_text("utf-8") == script["draw"](), "run `make export`"

@@ -173,7 +173,7 @@ def find_parts(
     if choice is None:
         against = None
         choice = against_rivals(tape, model.tokenizer, positions)
-    tokens_counted = len(choice.target.positions.unique())
+    tokens_counted = len(set(choice.target.positions.tolist()))
     least = _LEAST * sqrt(tokens_counted)
 
     every_word = prompt_words(subject.prompt, subject.example, subject.answer)

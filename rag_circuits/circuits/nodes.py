@@ -46,6 +46,7 @@ def numbered(groups: Sequence[Group]) -> list[Group]:
 # %% ../../nbs/api/circuits/nodes.ipynb #284024f7
 _BANDS = 3
 _HEADS_LISTED = 8
+_TOKENS_LISTED = 3
 
 
 def bands(edges: Sequence[HeadEdge]) -> list[list[HeadEdge]]:
@@ -68,7 +69,7 @@ def _heads(edges: Sequence[HeadEdge]) -> Group:
         for edge in strongest[:_HEADS_LISTED]
     ]
     effect = "for the word" if strongest[0].credit > 0 else "against the word"
-    role = f"{effect}; the strongest is head {strongest[0].head} of layer {strongest[0].layer}"
+    role = f"{effect}, led by head {strongest[0].head} of layer {strongest[0].layer}"
     return make_group("heads", name_heads(edges), role, edges, details=details)
 
 
@@ -79,7 +80,8 @@ def _units(findings: Findings) -> Iterator[Group]:
     noun = "Feature" if subject.transcoders else "Neuron"
     for unit, label in zip(findings.units, labels, strict=True):
         signed = label.at(unit.activation)
-        role = "promotes " + ", ".join(quoted(token) for token in signed.promotes[:3])
+        tokens = list(dict.fromkeys(map(quoted, signed.promotes)))
+        role = "promotes " + ", ".join(tokens[:_TOKENS_LISTED])
         if signed.contexts:
             role = f"fires most on {quoted(signed.contexts[0])}; {role}"
         yield make_group(
