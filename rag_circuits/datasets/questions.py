@@ -254,7 +254,7 @@ def load_dataset(dataset: str) -> list[Example]:
         )
     return read_questions(path)
 
-
+# %% ../../nbs/api/datasets/questions.ipynb #34450ef2
 def _labelled(examples: Iterable[Example]) -> bool:
     return any(passage.supporting for example in examples for passage in example.passages)
 

@@ -10,11 +10,15 @@ import re
 from collections.abc import Iterator
 from random import Random
 
+from ..core.errors import require_choice
 from ..core.example import Example, Passage
-from .labelled import Folder, Record, examples_of, records_of
+from .conversions import Fields
+from .downloads import Folder
+from .labelled import examples_of
+from .public import records_of
 
 # %% ../../nbs/api/datasets/transfer.ipynb #b9965638
-def _mtrag(record: Record) -> Iterator[Example]:
+def _mtrag(record: Fields) -> Iterator[Example]:
     contexts = record.get("contexts") or ()
     passages = tuple(Passage(context["text"]) for context in contexts)
     answerability = record["answerability"][0].lower()
@@ -37,13 +41,14 @@ def load_mtrag(folder: Folder = None) -> list[Example]:
 # %% ../../nbs/api/datasets/transfer.ipynb #9d5c1f34
 _QUOTE = re.compile(r"\[ (\d) (.*?) \]")  # the source's number, and the words quoted from it
 _SENTENCES = 12  # kept from each page of WiCE
+_HEADING_WORDS = 5  # a line of a page with no more words than this is taken for a heading or a menu
 
 
 def _unmarked(text: str) -> str:
     return _QUOTE.sub(r"\2", text)
 
 
-def _quotesum(record: Record) -> Iterator[Example]:
+def _quotesum(record: Fields) -> Iterator[Example]:
     sources = [number for number in range(1, 9) if record[f"source{number}"]]
     text = record["summary"]
 
@@ -67,7 +72,7 @@ def _quotesum(record: Record) -> Iterator[Example]:
         )
 
 
-def _wice(record: Record) -> Iterator[Example]:
+def _wice(record: Fields) -> Iterator[Example]:
     id = record["meta"]["id"]
     claim = record["claim"]
     page = record["evidence"]
@@ -77,7 +82,7 @@ def _wice(record: Record) -> Iterator[Example]:
         supporting.update(numbers)
     others = []
     for number, text in enumerate(page):
-        if number not in supporting and len(text.split()) > 5:
+        if number not in supporting and len(text.split()) > _HEADING_WORDS:
             others.append(number)
     if not 0 < len(supporting) <= _SENTENCES // 2 or len(others) < _SENTENCES:
         return
@@ -95,5 +100,6 @@ _CITED_SETS = {"quotesum": ("quotesum_dev", _quotesum), "wice": ("wice_claims", 
 
 def load_cited(name: str, folder: Folder = None) -> list[Example]:
     "The answers of `quotesum` or `wice`, with people's citations."
+    require_choice("set of citations", name, _CITED_SETS)
     file, convert = _CITED_SETS[name]
     return examples_of(name, records_of(file, folder), convert)
