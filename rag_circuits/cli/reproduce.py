@@ -6,14 +6,14 @@
 __all__ = ['run']
 
 # %% ../../nbs/api/cli/reproduce.ipynb #f556925f
-import os
 from argparse import Namespace
 from collections.abc import Sequence
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from .console import complain, progress_on_stdout, settings_of
-from ..study.preflight import Requirements, fetch, models_of, requirements_of, unmet
+from ..core.resources import cache_dir
+from ..study.preflight import Requirements, dataset_files, fetch, models_of, requirements_of, unmet
 from ..study.profiles import NotebookRun, plan
 
 if TYPE_CHECKING:
@@ -79,10 +79,15 @@ def _print_downloads(required: Requirements, shapes: dict[str, Any]) -> None:
     for model in required.checkers:
         size = download_bytes(model.name, model.revision)
         print(f"Download: {model.name}: {_gigabytes(size)}")
-    if required.benchmarks:
-        is_local = os.environ.get("RAG_CIRCUITS_DATA")
-        source = "from RAG_CIRCUITS_DATA" if is_local else "from the hub, unless cached"
-        print(f"Data:     {', '.join(required.benchmarks)}, {source}")
+
+
+def _print_data(names: Sequence[str]) -> None:
+    local = [name for name in names if dataset_files(name, download=False)]
+    downloaded = [name for name in names if name not in local]
+    if local:
+        print(f"Data:     {', '.join(local)}, from RAG_CIRCUITS_DATA")
+    if downloaded:
+        print(f"Data:     {', '.join(downloaded)}, downloaded unless cached")
 
 
 def _estimate(steps: Sequence[NotebookRun], required: Requirements) -> None:
@@ -105,12 +110,15 @@ def run(args: Namespace) -> int:
         with progress_on_stdout():
             for name, place in fetch(required):
                 print(f"{name}: {place}")
-        print("For a machine with no network, copy the Hugging Face cache to it, and set HF_HUB_OFFLINE=1.")
+        copied = f"the Hugging Face cache and {cache_dir() / 'datasets'}"
+        print(f"For a machine with no network, copy {copied} to it, and set HF_HUB_OFFLINE=1.")
         return 0
 
     if args.dry_run:
         _estimate(steps, required)
-    problems = list(unmet(required))
+    _print_data(required.datasets)
+    with progress_on_stdout():
+        problems = unmet(required, download=not args.dry_run)
     for problem in problems:
         complain(problem)
     if not (problems or args.dry_run):

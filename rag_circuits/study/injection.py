@@ -143,7 +143,8 @@ def _with_facts(response: Response, marked: Prompt) -> Response:
     return replace(response, prompt=prompt)
 
 # %% ../../nbs/api/study/injection.ipynb #ddce84ea
-_STYLE = Style(prompt="reasoning", reasoning_tokens=40, answer_tokens=40)
+_STYLE = Style(prompt="reasoning", reasoning_tokens=40, answer_tokens=40)  # room for a sentence, then a name
+_METHOD = Method(max_edges=500)  # graphs of the same size as the structure experiment's
 GRAPH_FEATURES = (
     *("dag_l", "avg_deg", "density", "t_disc", "t_branch", "max_pr"),
     *("passage_share", "top_share", "least_share", "question_share", "answer_share", "opposed_share"),
@@ -157,7 +158,7 @@ def _traced_columns(model: Model, case: SweepCase, response: Response) -> dict[s
         return row
 
     response = _with_facts(response, prompt_of(model.tokenizer, case))
-    traced = trace(model, response, Method(max_edges=500))
+    traced = trace(model, response, _METHOD)
     features = graph_metrics(traced.graph) | credit_features(traced.credit) | routing_of(model, response)
     for name in GRAPH_FEATURES:
         row[name] = features[name]
@@ -207,6 +208,9 @@ def joint_rows(model: Model, asker: Asker, cases: Sequence[SweepCase]) -> pd.Dat
     )
 
 # %% ../../nbs/api/study/injection.ipynb #31ce9e2e
+_SMALLEST_EFFECT = 0.06  # an AUROC of 0.56, as for the papers' claims that give no size
+
+
 def _claim(claim: str, raw: Estimate, measure: str, direction: int, **more: Any) -> Claim:
     fields: dict[str, Any] = {
         "null": 0,
@@ -231,7 +235,7 @@ def _anchored_errors_claim(rows: pd.DataFrame) -> Claim:
         "AUROC",
         1,
         null=0.5,
-        effect=0.06,
+        effect=_SMALLEST_EFFECT,
         adjusted=auroc(scores, right, groups=groups, covariates=compared["words"]),
         smaller_class=int(min(right.sum(), (~right).sum())),
     )

@@ -34,7 +34,7 @@ def read_manifest(path: Path) -> dict[str, Any]:
         raise InputError(f"{path} has format version {manifest['version']}; upgrade rag_circuits to read it")
     return manifest
 
-
+# %% ../../nbs/api/study/manifest.ipynb #ff9b1a6a
 def _described(path: Path, out: Path) -> tuple[str, dict[str, Any]]:
     "The manifest's entry for a file of rows: its relative path, and its checksum and provenance."
     committed = path.is_relative_to(bundled("data/results"))

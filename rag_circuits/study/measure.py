@@ -221,7 +221,7 @@ def question_columns(example: Example) -> dict[str, Any]:
     }
 
 # %% ../../nbs/api/study/measure.ipynb #2def7cf3
-_BATCH = 12
+_BATCH = 12  # questions
 
 
 def _drop_problems(label: str, rows: pd.DataFrame) -> None:

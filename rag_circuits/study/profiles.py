@@ -20,6 +20,7 @@ import nbformat
 
 from ..core.errors import InputError, require_choice
 from ..core.resources import bundled
+from .catalogue import PAGES
 
 # %% ../../nbs/api/study/profiles.ipynb #3d52a23b
 def _declared(path: Path) -> dict[str, Any]:
@@ -138,9 +139,11 @@ def _convert(what: str, value: Any, default: Any) -> Any:
     return read
 
 # %% ../../nbs/api/study/profiles.ipynb #882987d6
-def _apply(steps: Sequence[NotebookRun], values: Mapping[str, Any], source: str) -> dict[str, dict[str, Any]]:
-    "For each step's label, those of `values` that it declares, converted."
-    declared = {name for step in steps for name in step.defaults}
+def _with_values(
+    steps: Sequence[NotebookRun], takers: Sequence[NotebookRun], values: Mapping[str, Any], source: str
+) -> list[NotebookRun]:
+    "The steps, with each of `values` set in those of `takers` that declare it."
+    declared = {name for step in takers for name in step.defaults}
     known = sorted(declared - {"out"})
     for name in values:
         if name == "out":
@@ -149,14 +152,14 @@ def _apply(steps: Sequence[NotebookRun], values: Mapping[str, Any], source: str)
             choices = ", ".join(known) or "(none)"
             raise InputError(f"unknown parameter {name!r} {source}; choose from: {choices}")
 
-    by_label = {}
+    updated = []
     for step in steps:
-        converted = {}
+        parameters = dict(step.parameters)
         for name, value in values.items():
-            if name in step.defaults:
-                converted[name] = _convert(f"{name!r} {source}", value, step.defaults[name])
-        by_label[step.label] = converted
-    return by_label
+            if step in takers and name in step.defaults:
+                parameters[name] = _convert(f"{name!r} {source}", value, step.defaults[name])
+        updated.append(replace(step, parameters=parameters))
+    return updated
 
 # %% ../../nbs/api/study/profiles.ipynb #a12d34bf
 def _sections(path: Path) -> dict[str, dict[str, str]]:
@@ -176,6 +179,46 @@ def _sections(path: Path) -> dict[str, dict[str, str]]:
             raise InputError(f"[{name}] in {path} refines the profile [{profile}], which is not there")
     return sections
 
+# %% ../../nbs/api/study/profiles.ipynb #22ac444b
+def _under_profile(profile: str, path: Path) -> list[NotebookRun]:
+    "Every notebook, with the parameters that the profile gives it."
+    sections = _sections(path)
+    notebooks = _notebooks()
+    require_choice("profile", profile, [name for name in sections if "." not in name])
+
+    notebooks = _with_values(notebooks, notebooks, sections[profile], f"in [{profile}] of {path.name}")
+    for section, values in sections.items():
+        if section.startswith(f"{profile}."):
+            source = f"in [{section}] of {path.name}"
+            try:
+                named = _select(notebooks, [section.partition(".")[2]])
+            except InputError as error:
+                raise InputError(f"{source}: {error}") from None
+            notebooks = _with_values(notebooks, named, values, source)
+    return notebooks
+
+# %% ../../nbs/api/study/profiles.ipynb #803a6df4
+def _chosen(
+    notebooks: Sequence[NotebookRun], only: Sequence[str], given: Collection[str]
+) -> list[NotebookRun]:
+    "The notebooks that `only` names, and the experiments that its pages need. `given` names the parameters."
+    named = _select(notebooks, only or _STAGES)
+    pages = [step for step in named if step.stage == "paper"]
+    for_pages = {name for page in pages for name in page.defaults}
+    changes_rows = not for_pages.issuperset(given)
+    runs_experiments = len(pages) < len(named)
+
+    by_label = {step.label: step for step in named}
+    for page in pages:
+        if "results" in given or not {page.name, page.label}.intersection(only):
+            continue
+        if changes_rows or (runs_experiments and "results" not in page.parameters):
+            needed = _select(notebooks, [f"experiments/{name}" for name in PAGES.get(page.name, ())])
+            by_label |= {step.label: step for step in needed}
+            others = {name: value for name, value in page.parameters.items() if name != "results"}
+            by_label[page.label] = replace(page, parameters=others)
+    return [by_label[step.label] for step in notebooks if step.label in by_label]
+
 # %% ../../nbs/api/study/profiles.ipynb #87fc607c
 def plan(
     profile: str,
@@ -186,30 +229,7 @@ def plan(
 ) -> list[NotebookRun]:
     "The notebooks to run, in order, each with its settings."
     path = bundled("settings.ini") if settings is None else Path(settings)
-    sections = _sections(path)
-    notebooks = _notebooks()
-    profiles = [name for name in sections if "." not in name]
-    require_choice("profile", profile, profiles)
-    if isinstance(only, str):
-        only = [only]
-    chosen = _select(notebooks, only or _STAGES)
-
-    # A later layer overrides an earlier one.
-    layers = [_apply(notebooks, sections[profile], f"in [{profile}] of {path.name}")]
-    for section, values in sections.items():
-        if section.startswith(f"{profile}."):
-            source = f"in [{section}] of {path.name}"
-            try:
-                named = _select(notebooks, [section.partition(".")[2]])
-            except InputError as error:
-                raise InputError(f"{source}: {error}") from None
-            layers.append(_apply(named, values, source))
-    layers.append(_apply(chosen, parameters or {}, "given for this run"))
-
-    steps = []
-    for step in chosen:
-        merged: dict[str, Any] = {}
-        for layer in layers:
-            merged |= layer.get(step.label, {})
-        steps.append(replace(step, parameters=merged))
-    return steps
+    given = parameters or {}
+    names = [only] if isinstance(only, str) else only
+    chosen = _chosen(_under_profile(profile, path), names, given)
+    return _with_values(chosen, chosen, given, "given for this run")

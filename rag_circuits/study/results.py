@@ -73,6 +73,10 @@ def describe_source(rows: pd.DataFrame, results: str) -> str:
     notes = [f"Drawn from {source}: {distinct_runs}."]
     if "dataset" in rows and (rows["dataset"] == "chains").any():
         notes.append("The chain set is synthetic.")
+    if any(about.get("per_class") for about in rows.attrs.values()):
+        notes.append(
+            "Right and wrong answers were kept up to the same number, so their shares are not an accuracy."
+        )
     if failed:
         notes.append(f"{failed} questions failed and have no row.")
     if ungraded:

@@ -30,6 +30,7 @@ from tqdm import tqdm
 from ..core.errors import InputError, RagCircuitsError
 from ..runs.executors import Executor
 from ..runs.rows import ACCESS_LOG, read_access_log
+from .catalogue import rows_behind
 from .manifest import read_manifest, update_manifest
 from .profiles import NotebookRun, plan
 
@@ -57,7 +58,8 @@ def open_kernel() -> Iterator[AsyncKernelManager]:
 
 # %% ../../nbs/api/study/runner.ipynb #bcbc17d7
 RESET = """%reset -f
-if pyplot := __import__("sys").modules.get("matplotlib.pyplot"):
+pyplot = __import__("sys").modules.get("matplotlib.pyplot")
+if pyplot:
     pyplot.close("all")
 del pyplot
 __import__("gc").collect()
@@ -153,9 +155,9 @@ def _rows_to_read(step: NotebookRun, out: Path) -> tuple[str, str]:
     if "results" in step.parameters:
         return "", "the committed reference rows, not this run's"
     written = out / "results"
-    if any(written.glob("*.parquet")):
+    if any(any(written.glob(f"{pattern}.parquet")) for pattern in rows_behind(step.name)):
         return str(written), f"this run's rows in {written}"
-    return "", "the committed reference rows, since this run has none"
+    return "", "the committed reference rows, since this run has none for the page"
 
 
 def _prepare(steps: Sequence[NotebookRun], out: Path) -> None:
@@ -189,7 +191,7 @@ def _print_summary(profile: str, folder: Path, seconds: float, sources: Sequence
             heading = f"{name.capitalize()}:"
             print(f"{heading:<11}{folder / name}")
 
-
+# %% ../../nbs/api/study/runner.ipynb #7f03a363
 def reproduce(
     profile: str,  # a section of settings.ini, such as "quick"
     *,

@@ -225,7 +225,7 @@ def gold_response(example: Example, style: Style) -> str | None:
     reasoning = " They also say that ".join(facts)
     return f"The passages say that {reasoning}\n{MARKER} {example.gold}"
 
-
+# %% ../../nbs/api/study/survey.ipynb #871a5594
 def rag_prompts(
     model: Model,
     *,
@@ -249,12 +249,15 @@ def rag_prompts(
 def ensure_transcoders(
     model: Model,
     *,
+    source: str = "",  # a set that exists, as `load_transcoders` takes it; the other settings are then unused
     datasets: Sequence[str] = BENCHMARKS,
     recipe: str | Recipe = "default",  # or "released"
     tokens: int | None = None,  # by default the recipe's
     seed: int = 0,
 ) -> TranscoderSet:
     "Load the transcoders for these settings from the cache. If they are missing, train them first."
+    if source:
+        return load_transcoders(source, model)
     settings = training_settings(model, recipe, tokens, seed)
     key = make_key(**settings, datasets=list(datasets), prompt_version=PROMPT_VERSION)
     folder = cache_dir() / "transcoders" / key
