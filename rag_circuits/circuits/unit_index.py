@@ -150,7 +150,7 @@ _KIND = "unit index"
 def _units_of(transcoders: str | None) -> str:
     return "neurons" if transcoders is None else f"the features of the transcoders {transcoders}"
 
-
+# %% ../../nbs/api/circuits/unit_index.ipynb #4db32266
 @dataclass(frozen=True, eq=False, repr=False)
 class UnitIndex:
     "The contexts where each unit of a model fires most. `build` and `load` make one."
@@ -188,7 +188,7 @@ class UnitIndex:
         if not (0 <= layer < len(self.layers) and 0 <= number < self.layers[layer].shape[1]):
             raise InputError(f"this index has no unit {number} in layer {layer}")
         signs = self.layers[layer][:, number]
-        if negative and len(signs) == 1:  # a feature is never negative
+        if negative and len(signs) == 1:  # only a neuron's negative peaks are kept
             return ()
         places = signs[1] if negative else signs[0]
         quotes = [self.quotes[place] for place in places if place != _NONE]
@@ -212,10 +212,10 @@ class UnitIndex:
         write_arrays(path, _KIND, header, arrays, access=access or Access())
 
     @classmethod
-    def load(cls, path: str | Path) -> Self:
+    def load(cls, path: str | Path) -> "UnitIndex":
         "Read a file that `save` wrote."
 
-        def rebuild(header: dict[str, Any], arrays: Arrays) -> Self:
+        def rebuild(header: dict[str, Any], arrays: Arrays) -> UnitIndex:
             quotes, layers = _unpacked(arrays)
             return cls(
                 header["model"], header["revision"], header["transcoders"], header["texts"], quotes, layers
