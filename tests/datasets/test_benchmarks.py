@@ -115,8 +115,6 @@ def test_a_bad_record_is_named_by_line(tmp_path, line, cause):
 def test_unknown_names_and_missing_files(tmp_path):
     with pytest.raises(InputError, match="choose from: hotpotqa"):
         load_benchmark("squad")
-    with pytest.raises(InputError, match="holds no nq file"):
-        load_benchmark("nq", folder=tmp_path)
     with pytest.raises(InputError, match="no such folder"):
         load_benchmark("nq", folder=tmp_path / "absent")
 
@@ -152,7 +150,6 @@ def hub(tmp_path, monkeypatch):
             "validation",
         ),
         ("musique", "musique", "dgslibisey/MuSiQue/musique_ans_v1.0_{}.jsonl", "dev"),
-        ("nq", "hub_nq", "florin-hf/nq_open_gold/{}_dataset.json", "test"),
     ],
 )
 def test_the_hub_gives_one_split(hub, name, layout, file, split):
@@ -163,9 +160,16 @@ def test_the_hub_gives_one_split(hub, name, layout, file, split):
     assert [p.text for p in example.passages] == [p.text for p in native.passages]
 
 
+def test_a_folder_for_one_benchmark_leaves_the_hub_on_for_the_others(hub, monkeypatch):
+    write(hub / "mine/hotpotqa.jsonl", record("hotpotqa"))
+    write(hub / "dgslibisey/MuSiQue/musique_ans_v1.0_dev.jsonl", record("musique"))
+    monkeypatch.setenv("RAG_CIRCUITS_DATA", str(hub / "mine"))
+    assert len(load_benchmark("hotpotqa")) == len(load_benchmark("musique")) == 1
+
+
 def test_a_failed_download_says_what_to_do(hub):
     write(hub / "dgslibisey/MuSiQue/renamed.jsonl", record("musique"))
-    for name in ("nq", "musique"):
+    for name in ("hotpotqa", "musique"):
         with pytest.raises(InputError, match=r"\Acan't download .*set RAG_CIRCUITS_DATA.*\Z"):
             load_benchmark(name)
 

@@ -1,11 +1,14 @@
 """What a run checks and estimates before it starts."""
 
+import json
 from types import SimpleNamespace
 
 import huggingface_hub
 import pytest
 import torch
 from huggingface_hub.errors import GatedRepoError
+from local_server import local_server
+from published_sets import published_sets
 from transformers import LlamaConfig
 
 from rag_circuits.cli.main import main
@@ -34,13 +37,45 @@ def test_a_gated_model_and_a_missing_key_stop_a_run_before_any_work(gated, capsy
     assert not (tmp_path / "o").exists() and ("16.1 GB" in out and "Time:" in out) == bool(dry)
 
 
-def test_requirements_follow_the_settings(gated, tmp_path, monkeypatch):
-    hosted = {"endpoint": "http://localhost:1/v1", "judge_endpoint": "http://localhost:2/v1"}
-    required = requirements_of(plan("paper", only=["experiments/injection"], parameters=hosted))
-    assert (required.models, required.judges, required.benchmarks) == ((), (), ("musique",))
-    monkeypatch.setenv("RAG_CIRCUITS_DATA", str(tmp_path))
-    assert any("holds no musique file" in problem for problem in unmet(required))
-    assert not list(unmet(requirements_of(plan("paper", only=["paper"]))))
+def test_requirements_follow_the_settings():
+    def required(profile, experiment, **parameters):
+        return requirements_of(plan(profile, only=[f"experiments/{experiment}"], parameters=parameters))
+
+    hosted = required("paper", "injection", endpoint="https://model.invalid/v1")
+    assert (hosted.models, hosted.datasets) == ((), ("musique",))
+    assert "nq" in required("paper", "structure").datasets  # transcoders are trained on it
+    assert "nq" not in required("paper", "structure", transcoders="a/set").datasets
+    assert required("paper", "structure").encoders and not required("cpu", "structure").encoders
+    assert {"quotesum_dev", "wice_claims"} < set(required("cpu", "verdicts").datasets)
+    assert not required("cpu", "verdicts", ragtruth=False).datasets
+    assert requirements_of(plan("paper", only=["paper"])) == Requirements()
+
+
+@pytest.fixture
+def github(monkeypatch, empty_cache):
+    with published_sets(monkeypatch) as stand_in:
+        yield stand_in
+
+
+def test_a_missing_set_is_named_before_any_notebook_runs(github, tmp_path, capsys):
+    del github.repositories["s-nlp/AdaRAGUE"]
+    assert main(["reproduce", "--profile", "cpu", "--only", "replay", "--out", str(tmp_path / "o")]) == 1
+    [problem] = capsys.readouterr().err.splitlines()
+    assert "can't download replay_llama31_8b" in problem
+    assert not (tmp_path / "o").exists()
+
+
+def test_download_fetches_all_that_a_run_reads(github, monkeypatch):
+    assert main(["reproduce", "--profile", "cpu", "--only", "replay", "--download"]) == 0
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    assert unmet(requirements_of(plan("cpu", only=["replay"]))) == []
+
+
+@pytest.mark.parametrize("options", [{"download": False}, {}])
+def test_nothing_is_downloaded_for_a_dry_run_or_one_that_cannot_start(github, options):
+    files = () if options else ("absent.jsonl",)
+    assert len(unmet(Requirements(datasets=("memerag",), files=files), **options)) == len(files)
+    assert not github.asked
 
 
 def test_the_memory_for_training_transcoders_counts_the_buffer_of_activations():
@@ -63,25 +98,44 @@ def test_every_experiment_has_a_cost_that_grows_with_the_profile():
 
 
 @pytest.mark.parametrize(
-    ("address", "variable", "message"),
-    [
-        ("https://judge.invalid/v1", "JUDGE_API_KEY", None),
-        ("https://judge.invalid/v1", "OPENAI_API_KEY", "JUDGE_API_KEY, which is not set"),
-        ("https://api.openai.com/v1", "OPENAI_API_KEY", None),
-        ("", "JUDGE_API_KEY", "has no address"),
-    ],
+    ("address", "message"),
+    [("https://judge.invalid/v1", "JUDGE_API_KEY, which is not set"), ("", "has no address")],
 )
-def test_a_judge_needs_a_key_that_would_be_sent_to_it(monkeypatch, address, variable, message):
-    for name in ("JUDGE_API_KEY", "OPENAI_API_KEY", "OPENAI_BASE_URL"):
+def test_a_judge_needs_an_address_and_a_key_that_would_be_sent_to_it(monkeypatch, address, message):
+    for name in ("JUDGE_API_KEY", "OPENAI_BASE_URL"):
         monkeypatch.delenv(name, raising=False)
-    monkeypatch.setenv(variable, "key")
-    found = list(unmet(Requirements((), (), (), False, (("judge", address),))))
-    assert [message in line for line in found] == ([True] if message else [])
+    monkeypatch.setenv("OPENAI_API_KEY", "key")
+    [problem] = unmet(Requirements(judges=(("judge", address),)))
+    assert message in problem
+
+
+def test_the_judge_is_asked_one_question_on_every_run():
+    choice = {"index": 0, "finish_reason": "stop", "message": {"role": "assistant", "content": "Yes"}}
+    replies = [(200, {"choices": [choice]}), (404, {"error": {"message": "closed to new users"}})]
+
+    def respond(*_):
+        status, body = replies.pop(0)
+        return status, {"Content-Type": "application/json"}, json.dumps(body).encode()
+
+    with local_server(respond) as address:
+        required = Requirements(judges=(("judge", f"{address}/v1"),))
+        assert unmet(required) == []
+        [problem] = unmet(required)
+    assert "closed to new users" in problem
+
+
+def test_the_paper_profile_follows_the_papers():
+    settings = {step.name: step.settings for step in plan("paper", only=["experiments"])}
+    structure = settings["structure"]
+    assert (structure["context"], structure["per_class"], structure["questions"]) == ("retrieved", 500, 0)
+    assert structure["reasoning_tokens"] == settings["control"]["reasoning_tokens"] > 96
+    assert settings["escalation"]["questions"] * len(settings["escalation"]["datasets"]) == 1800
+    assert not settings["replay"]["ragtruth"]
 
 
 def test_two_files_of_questions_with_one_name_are_refused(tmp_path):
     files = (tmp_path / "faq.jsonl", tmp_path / "faq.json")
     for file in files:
         file.write_text('{"question": "Who?", "passages": ["Ann."], "gold": "Ann"}')
-    [problem] = unmet(Requirements((), (), (), False, (), tuple(map(str, files))))
+    [problem] = unmet(Requirements(files=tuple(map(str, files))))
     assert "2 data sets are named 'faq'" in problem

@@ -10,7 +10,7 @@ from nbformat.v4 import new_code_cell, new_notebook
 
 from rag_circuits.core.errors import InputError, RagCircuitsError
 from rag_circuits.runs.rows import ACCESS_LOG, read_access_log
-from rag_circuits.study import profiles, runner
+from rag_circuits.study import catalogue, profiles, runner
 from rag_circuits.study.profiles import plan
 from rag_circuits.study.runner import open_kernel, reproduce
 
@@ -87,6 +87,47 @@ def test_each_notebook_gets_what_it_declares_from_the_nearest_layer():
 )
 def test_only_selects_and_never_reorders(only, labels):
     assert [step.label for step in plan("smoke", only=only)] == labels
+
+
+@pytest.fixture
+def page(project, monkeypatch):
+    "A page that is drawn from the rows of the experiment `first`."
+    notebook(project / "nbs/paper/layers.ipynb", 'out = ""\nresults = ""\nbins = 1', PAPER)
+    monkeypatch.setitem(catalogue.PAGES, "layers", ("first",))
+    monkeypatch.setitem(catalogue.ROWS, "first", ("first",))
+
+
+@pytest.mark.parametrize(
+    ("profile", "only", "parameters", "experiments"),
+    [
+        ("smoke", ["layers"], {}, []),
+        ("smoke", ["layers"], {"bins": 2}, []),
+        ("smoke", ["layers"], {"model": "m"}, ["first"]),
+        ("quick", ["paper/layers"], {"model": "m"}, ["first"]),
+        ("smoke", ["layers", "second"], {}, ["first", "second"]),
+        ("smoke", ["layers", "second"], {"results": "."}, ["second"]),
+        ("quick", ["layers", "second"], {}, ["second"]),
+    ],
+)
+def test_a_page_brings_its_experiments_when_its_rows_would_change(
+    page, profile, only, parameters, experiments
+):
+    *before, last = plan(profile, only=only, parameters=parameters)
+    assert ([step.name for step in before], last.label) == (experiments, "paper/layers")
+
+
+def test_a_page_is_drawn_from_the_rows_of_the_model_that_was_asked_for(page):
+    out = reproduce("quick", only=["layers"], parameters={"model": "another"})
+    assert "another" in (out / "results/first.parquet").read_text()
+    assert (out / "figures/source").read_text() == str(out / "results")
+
+
+def test_rows_of_other_experiments_do_not_stand_for_a_pages_own(page, project):
+    (project / "results").mkdir()
+    (project / "results/second.parquet").touch()
+    [step] = plan("smoke", only=["layers"])
+    folder, description = runner._rows_to_read(step, project)
+    assert folder == "" and "none for the page" in description
 
 
 @pytest.mark.parametrize(
