@@ -268,7 +268,7 @@ def _from_hub(name: str) -> list[Path]:
 
 def _downloaded(name: str) -> list[Path]:
     if name == "nq":
-        return [download(name, _NQ, "qa_data/nq-open-oracle.jsonl.gz")]
+        return download(name, _NQ, ["qa_data/nq-open-oracle.jsonl.gz"])
     return _from_hub(name)
 
 # %% ../../nbs/api/datasets/benchmarks.ipynb #77d8dfb3

@@ -7,7 +7,7 @@ __all__ = ['Folder', 'in_folder', 'Repository', 'download']
 
 # %% ../../nbs/api/datasets/downloads.ipynb #10f190ea
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,8 +15,9 @@ import httpx
 import huggingface_hub
 
 from ..core.errors import InputError
-from ..core.resources import atomic_write, cache_dir
+from ..core.resources import atomic_write
 from ..core.text import stable_hash
+from ..runs.store import open_cache
 
 # %% ../../nbs/api/datasets/downloads.ipynb #da0221e8
 Folder = str | os.PathLike[str] | None
@@ -52,8 +53,10 @@ class Repository:
         return f"{server.rstrip('/')}/{self.name}/{self.commit}/{file}"
 
 # %% ../../nbs/api/datasets/downloads.ipynb #2172d1f5
-def _save(address: str, path: Path) -> None:
-    with httpx.stream("GET", address, follow_redirects=True, timeout=_SILENCE_SECONDS) as response:
+def _save(client: httpx.Client, address: str, path: Path) -> None:
+    if huggingface_hub.is_offline_mode():
+        raise InputError("HF_HUB_OFFLINE is set")
+    with client.stream("GET", address) as response:
         if not response.is_success:
             raise InputError(f"status {response.status_code}")
         if response.headers.get("content-type", "").startswith("text/html"):
@@ -62,30 +65,31 @@ def _save(address: str, path: Path) -> None:
             file.writelines(response.iter_bytes())
 
 
+def _cached_path(repository: Repository, file: str) -> Path:
+    # Some authors' paths are longer than Windows allows, so a hash takes the place of their folders.
+    name = f"{stable_hash(repository.commit, file):016x}-{Path(file).name}"
+    return open_cache() / "datasets" / repository.name / name
+
+
 def download(
     name: str,  # of the data set, for an error's message
     repository: Repository,
-    file: str,  # its path in the repository
-) -> Path:
-    "The cache's copy of a file, which is downloaded if it is not there."
-    # Some authors' paths are longer than Windows allows, so their folders are replaced by a hash.
-    path = (
-        cache_dir()
-        / "datasets"
-        / repository.name
-        / f"{stable_hash(repository.commit, file):016x}-{Path(file).name}"
-    )
-    if path.is_file():
-        return path
+    files: Sequence[str],  # their paths in the repository
+) -> list[Path]:
+    "The cache's copy of each file. Those that it lacks are downloaded."
+    paths = {file: _cached_path(repository, file) for file in files}
+    missing = [file for file, path in paths.items() if not path.is_file()]
+    if not missing:
+        return list(paths.values())
 
-    try:
-        if huggingface_hub.is_offline_mode():
-            raise InputError("HF_HUB_OFFLINE is set")
-        _save(repository.address(file), path)
-    except (InputError, httpx.HTTPError, httpx.InvalidURL, OSError) as error:
-        cause = " ".join(str(error).split()) or type(error).__name__
-        raise InputError(
-            f"can't download {name} from {repository.name} ({Path(file).name}: {cause}): "
-            f"put {name}.jsonl in a folder and set RAG_CIRCUITS_DATA to that folder"
-        ) from error
-    return path
+    with httpx.Client(follow_redirects=True, timeout=_SILENCE_SECONDS) as client:
+        for file in missing:
+            try:
+                _save(client, repository.address(file), paths[file])
+            except (InputError, httpx.HTTPError, httpx.InvalidURL, OSError) as error:
+                cause = " ".join(str(error).split()) or type(error).__name__
+                raise InputError(
+                    f"can't download {name} from {repository.name} ({Path(file).name}: {cause}): "
+                    f"put {name}.jsonl in a folder and set RAG_CIRCUITS_DATA to that folder"
+                ) from error
+    return list(paths.values())

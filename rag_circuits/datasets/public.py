@@ -98,7 +98,7 @@ def _located(name: str, folder: Folder, fetch: bool) -> tuple[list[Path], _Conve
         return [converted], whole_files
     if not fetch:
         return [], public.convert
-    return [download(name, public.repository, file) for file in public.files], public.convert
+    return download(name, public.repository, public.files), public.convert
 
 
 def public_files(

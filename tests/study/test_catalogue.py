@@ -19,6 +19,7 @@ EXPERIMENTS = {step.name: step for step in STEPS if step.stage == "experiments"}
 COMMITTED = sorted(path.stem for path in bundled("data/results").glob("*.parquet"))
 OLDEST_PROMPT = 2  # under version 1 the built-in prompts had other words
 NOT_A_SETTING = ("judge", "transcoders")  # the provenance names what was used, and the setting is then empty
+FIXED = {"control_factors": {"split": "dev"}}  # by the notebook, whatever its settings
 # The setting that says how many questions a file holds, where it is not `questions`.
 COUNTED_BY = {
     "agreement_crossed": "crossed",
@@ -72,8 +73,9 @@ def differences(name, rows, step):
     settings = step.settings
     recorded = {**about.get("style", {}), **about.get("method", {}), **about}
     expected = {key: value for key, value in settings.items() if value != "" and key not in NOT_A_SETTING}
+    expected |= FIXED.get(name, {})
     for key in expected.keys() & recorded.keys():
-        if recorded[key] != expected[key] and not (name.startswith("retrieval") and key == "passages"):
+        if recorded[key] != expected[key]:
             yield f"{key} is {recorded[key]!r}, not {expected[key]!r}"
     if "compared" in settings and about["model"] not in settings["compared"]:
         yield f"{about['model']} is not compared"
@@ -122,4 +124,4 @@ def test_every_benchmarks_rows_have_a_script_that_saves_them():
         name, device, dtype = path.stem.rsplit("_", 2)
         assert (about["device"], about["dtype"]) == (device, dtype)
         stem = name.removesuffix(Path(about["model"]).name)
-        assert re.search(rf'"{stem}["{{]', scripts), path.name
+        assert re.search(rf'"{stem}("|{{|_{device}_)', scripts), path.name

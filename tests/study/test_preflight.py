@@ -83,8 +83,7 @@ def test_the_memory_for_training_transcoders_counts_the_buffer_of_activations():
     few, many = (
         memory_of(step, config, torch.float32, "cpu")
         for name in ("smoke", "cpu")
-        for step in plan(name, only=["transcoders"])
-        if step.stage == "experiments"
+        for step in plan(name, only=["experiments/transcoders"])
     )
     assert many - few > 3e9
 
