@@ -22,14 +22,19 @@ from rag_circuits.core.resources import bundled
 from rag_circuits.datasets.questions import load_questions
 
 ON_THE_REAL_MODEL = "experiments/structure"
-WIDTH, HEADS, LAYERS, NAMES = 64, 4, 4, 4
-END, OPENING = "<|end|>", ["I think ", "it is "]
+WIDTH = 64
+HEADS = 4
+LAYERS = 4
+NAMES = 4
+END = "<|end|>"
+OPENING = ["I think ", "it is "]
 TEMPLATE = (
     "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
 )
 # The residual stream: which name a token is, how often each name was seen, and what kind of token it is.
-IS_NAME, SEEN = np.arange(NAMES), NAMES + np.arange(NAMES)
+IS_NAME = np.arange(NAMES)
+SEEN = NAMES + np.arange(NAMES)
 OTHER, FIRST_WORDS, SECOND_WORDS, ANY_NAME = 2 * NAMES + np.arange(4)
 
 
@@ -46,7 +51,8 @@ def make_tokenizer() -> tuple[ByteLevelBPETokenizer, list[str]]:
 
 
 def random_weights(vocabulary: int) -> dict[str, np.ndarray]:
-    rng, square = np.random.default_rng(0), (WIDTH, WIDTH)
+    rng = np.random.default_rng(0)
+    square = (WIDTH, WIDTH)
     shapes = {"model.embed_tokens": (vocabulary, WIDTH), "lm_head": (vocabulary, WIDTH)}
     norms = ["model.norm"]
     for layer in (f"model.layers.{n}" for n in range(LAYERS)):
@@ -58,8 +64,11 @@ def random_weights(vocabulary: int) -> dict[str, np.ndarray]:
 
 
 def teach_to_answer(weights: dict[str, np.ndarray], opening: list[int], names: list[int], end: int) -> None:
-    embed, unembed = weights["model.embed_tokens"], weights["lm_head"]
-    embed[:, IS_NAME], embed[:, SEEN], embed[:, OTHER] = 0, 0, 1
+    embed = weights["model.embed_tokens"]
+    unembed = weights["lm_head"]
+    embed[:, IS_NAME] = 0
+    embed[:, SEEN] = 0
+    embed[:, OTHER] = 1
     embed[[*opening, *names], OTHER] = 0
     embed[opening, [FIRST_WORDS, SECOND_WORDS]] = embed[names, ANY_NAME] = embed[names, IS_NAME] = 1
     # The first head attends almost evenly, and so counts each name's mentions.
@@ -72,7 +81,8 @@ def teach_to_answer(weights: dict[str, np.ndarray], opening: list[int], names: l
 
 def save_tiny_model(folder: Path) -> None:
     tokenizer, names = make_tokenizer()
-    vocabulary, number = tokenizer.get_vocab_size(), tokenizer.token_to_id
+    vocabulary = tokenizer.get_vocab_size()
+    number = tokenizer.token_to_id
     weights = random_weights(vocabulary)
     teach_to_answer(weights, [*map(number, OPENING)], [*map(number, names)], number(END))
     sizes = {"hidden_size": WIDTH, "intermediate_size": WIDTH, "vocab_size": vocabulary}
@@ -115,7 +125,9 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("folder", type=Path, help="an empty folder, for the tiny model and the run")
     folder = parser.parse_args().folder.absolute()
-    tiny, settings, out = folder / "tiny", folder / "settings.ini", folder / "out"
+    tiny = folder / "tiny"
+    settings = folder / "settings.ini"
+    out = folder / "out"
     save_tiny_model(tiny)
     save_settings(settings, tiny)
     status = rag_circuits(["reproduce", "--profile", "smoke", "--settings", str(settings), "--out", str(out)])
