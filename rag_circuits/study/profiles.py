@@ -8,6 +8,7 @@ __all__ = ['NotebookRun', 'plan']
 # %% ../../nbs/api/study/profiles.ipynb #bb7481cc
 import ast
 import configparser
+import json
 import os
 import re
 from collections.abc import Collection, Mapping, Sequence
@@ -16,8 +17,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import nbformat
-
 from ..core.errors import InputError, require_choice
 from ..core.resources import bundled
 from .catalogue import PAGES
@@ -25,8 +24,8 @@ from .catalogue import PAGES
 # %% ../../nbs/api/study/profiles.ipynb #3d52a23b
 def _declared(path: Path) -> dict[str, Any]:
     "The defaults in a notebook's `parameters` cell."
-    cells = nbformat.read(path, as_version=4).cells
-    sources = [cell.source for cell in cells if "parameters" in cell.metadata.get("tags", ())]
+    cells = json.loads(path.read_bytes())["cells"]  # nbformat would spend a second validating them all
+    sources = ["".join(cell["source"]) for cell in cells if "parameters" in cell["metadata"].get("tags", ())]
     if len(sources) != 1:
         raise InputError(f"{path} needs one cell tagged 'parameters', and has {len(sources)}")
 
