@@ -9,7 +9,7 @@ __all__ = ['load_siblings']
 from ..core.errors import require_choice
 from ..core.example import Example, Passage
 from ..core.resources import bundled
-from .labelled import records_of
+from .conversions import whole_files
 
 # %% ../../nbs/api/datasets/siblings.ipynb #43f6b006
 _DEVELOPMENT_FAMILIES = 12
@@ -18,7 +18,7 @@ _DEVELOPMENT_FAMILIES = 12
 def load_siblings(split: str = "test") -> list[Example]:
     "The questions of the split `development` or `test`. A question's group is its family of passages."
     require_choice("split", split, ("development", "test"))
-    families = list(records_of("families", bundled("data/siblings")))
+    families = list(whole_files([bundled("data/siblings/families.jsonl")]))
     wanted = families[_DEVELOPMENT_FAMILIES:] if split == "test" else families[:_DEVELOPMENT_FAMILIES]
 
     examples = []

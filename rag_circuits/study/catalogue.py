@@ -32,6 +32,7 @@ ROWS = {
         *("refusals", "sources_quotesum", "sources_wice", "languages_test"),
     ),
     "replay": ("replay", "writers"),
+    "circuits": ("circuits",),
 }
 
 # %% ../../nbs/api/study/catalogue.ipynb #f9fe47ee
