@@ -51,6 +51,7 @@ website:
           - nbs/paper/04_routing.ipynb
           - nbs/paper/05_detection.ipynb
           - nbs/paper/06_control.ipynb
+          - nbs/paper/07_pruning.ipynb
           - nbs/paper/10_transcoders.ipynb
           - nbs/paper/11_agreement.ipynb
       - section: Anchored Confabulation
@@ -70,6 +71,7 @@ website:
           - nbs/paper/17_diagnosis.ipynb
           - nbs/paper/18_risk.ipynb
           - nbs/paper/19_repair.ipynb
+          - nbs/paper/09_judge.ipynb
       - section: Experiments
         contents: "nbs/experiments/*"
       - section: Source of the library

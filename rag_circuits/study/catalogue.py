@@ -11,10 +11,12 @@ from typing import Any
 
 # %% ../../nbs/api/study/catalogue.ipynb #8a73e35d
 ROWS = {
+    "pruning": ("pruning",),
     "structure": ("structure_*", "routing_*"),
     "blame": ("blame_*",),
     "transcoders": ("transcoder_layers", "transcoder_losses"),
     "agreement": ("agreement", "agreement_crossed", "shares"),
+    "distractors": ("distractors",),
     "control": ("control", "control_factors"),
     "detection": ("detection", "learning_curve", "planted"),
     "cases": ("cases",),
@@ -45,7 +47,9 @@ PAGES = {
     "routing": ("structure",),
     "detection": ("structure", "detection"),
     "control": ("control", "cases"),
+    "pruning": ("pruning",),
     "blame": ("blame",),
+    "judge": ("distractors",),
     "transcoders": ("transcoders", "agreement"),
     "agreement": ("agreement",),
     "retrieval": ("retrieval",),

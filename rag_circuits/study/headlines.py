@@ -100,10 +100,10 @@ def check_speed(results: str) -> Headline:
     )
 
 # %% ../../nbs/api/study/headlines.ipynb #63e21de5
-@_needs("blame_short")
+@_needs("blame_short*")
 def top_passage(results: str) -> Headline:
     "How often the largest share is on the passage whose removal hurts most."
-    rows = load_results(results, "blame_short")
+    rows = load_results(results, "blame_short*")
     right = blame_table(rows).set_index("score")["right"]
     return Headline(
         "The passage that it ranks first is the one whose removal hurts most in "

@@ -247,6 +247,12 @@ def _question_count(settings: _Settings) -> int:
     return int(per_dataset * len(settings["datasets"]))
 
 # %% ../../nbs/api/study/preflight.ipynb #ba8fcb94
+def _answered_and_traced(settings: _Settings, traces: int) -> float:
+    questions: int = settings["questions"]
+    tracing = traces * _traced(settings, settings["passages"])
+    return questions * (_reasoned(settings) + tracing)
+
+
 def _structure(settings: _Settings) -> float:
     traced = 2 * settings["per_class"] * len(settings["datasets"])
     if traced:
@@ -346,10 +352,12 @@ def _joint(settings: _Settings) -> float:
 
 
 PASSES: dict[str, Callable[[_Settings], float]] = {
+    "pruning": partial(_answered_and_traced, traces=4),
     "structure": _structure,
     "blame": _blame,
     "transcoders": lambda settings: 0 if settings["transcoders"] else _TRAINING_PASSES * settings["tokens"],
     "agreement": _agreement,
+    "distractors": partial(_answered_and_traced, traces=2),
     "control": _control,
     "detection": lambda settings: 0,
     "replay": lambda settings: 0,

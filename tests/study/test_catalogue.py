@@ -96,10 +96,18 @@ def writers_of(name):
     return [step for step in EXPERIMENTS.values() if name in names_written(step)]
 
 
-JOINED = pytest.mark.xfail(strict=True, reason="these rows are joined from two runs, in two number types")
+TO_RUN_AGAIN = {  # "Re-run the paper" lists them
+    "control": "joined from two runs, in two number types",
+    "blame_short_204": "written with `-p skip 204`, and then renamed",
+    **dict.fromkeys(["pruning", "distractors", "blame_reasoning"], "answered under an earlier prompt"),
+}
 
 
-@pytest.mark.parametrize("name", [pytest.param(n, marks=JOINED) if n == "control" else n for n in COMMITTED])
+def marks_of(name):
+    return [pytest.mark.xfail(strict=True, reason=TO_RUN_AGAIN[name])] if name in TO_RUN_AGAIN else []
+
+
+@pytest.mark.parametrize("name", [pytest.param(name, marks=marks_of(name)) for name in COMMITTED])
 def test_committed_rows_are_those_that_the_cpu_profile_writes(name):
     [step] = writers_of(name)
     rows = read_rows(bundled(f"data/results/{name}.parquet"))
