@@ -26,6 +26,7 @@ QUESTIONS = [
     ),
     ("How long does a verdict take?", "nbs/guides/10_performance.ipynb", headlines.check_speed),
     ("Does a trace find the passage that matters most?", "nbs/paper/08_blame.ipynb", headlines.top_passage),
+    ("Is a word's circuit what the model used?", "nbs/paper/22_circuits.ipynb", headlines.circuits),
     (
         "Are its sources as good as those of ContextCite, an attribution package?",
         "nbs/paper/08_blame.ipynb",

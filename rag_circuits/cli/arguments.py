@@ -277,7 +277,7 @@ def _reproduce_options(parser: ArgumentParser) -> None:
     add("--settings", type=_path, metavar="FILE", help="read the profiles from this file, not settings.ini")
     ahead = parser.add_mutually_exclusive_group().add_argument
     ahead("--dry-run", action="store_true", help="only estimate time, memory and downloads, and check access")
-    ahead("--download", action="store_true", help="only fetch the models and benchmarks")
+    ahead("--download", action="store_true", help="only fetch the models and data")
     _executor_options(parser)
 
 # %% ../../nbs/api/cli/arguments.ipynb #b5819515

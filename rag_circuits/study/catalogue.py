@@ -40,7 +40,7 @@ ROWS = {
 # %% ../../nbs/api/study/catalogue.ipynb #f9fe47ee
 _CLAIMS = ("structure", "control", "detection", "injection", "chains", "escalation", "models", "replay")
 PAGES = {
-    "article": (*_CLAIMS, "blame", "repair", "verdicts"),
+    "article": (*_CLAIMS, "blame", "circuits", "repair", "verdicts"),
     "claims": _CLAIMS,
     "structure": ("structure",),
     "layers": ("structure",),
@@ -62,6 +62,7 @@ PAGES = {
     "repair": ("repair",),
     "models": ("models", "replay"),
     "joint": ("escalation", "joint"),
+    "circuits": ("circuits",),
 }
 
 

@@ -351,6 +351,9 @@ def _joint(settings: _Settings) -> float:
     return sweep + routed * (read + traced)
 
 
+_CIRCUIT_TOKENS = (
+    1300  # one question, with all of its cuts and removals, costs as much as a pass over this many
+)
 PASSES: dict[str, Callable[[_Settings], float]] = {
     "pruning": partial(_answered_and_traced, traces=4),
     "structure": _structure,
@@ -371,6 +374,7 @@ PASSES: dict[str, Callable[[_Settings], float]] = {
     "repair": _repair,
     "models": _models,
     "joint": _joint,
+    "circuits": lambda settings: settings["questions"] * _CIRCUIT_TOKENS,
 }
 
 # %% ../../nbs/api/study/preflight.ipynb #d1cac895
