@@ -15,7 +15,7 @@ from typing import Any
 from .findings import Findings, Subject, find_parts
 from .grounding import grounding_of
 from .nodes import Group, edges_of, groups_of, make_group, numbered
-from .parts import Editor, HeadEdge, Part
+from .parts import Cue, Editor, HeadEdge, Part
 from .summary import summarise
 from .trials import first_edited, logit_changes, new_answers
 from ..core.diagram import CircuitNode, Diagram, Place
@@ -83,7 +83,7 @@ def _picked_parts(groups: Sequence[Group], pick: Pick) -> list[Part]:
 
 
 def _parts(groups: Sequence[Group], picks: Pick | Sequence[Pick] | None) -> list[Part]:
-    "The parts that some picks stand for, each once. None is the edges that carry the word."
+    "The parts that some picks stand for, each once. None stands for the word."
     if picks is None:
         picks = [0]
     if isinstance(picks, Pick):
@@ -128,7 +128,9 @@ class _Drawn:
     @property
     def summary(self) -> str:
         "Where the word came from and why the model looked there, in a sentence or two."
-        return summarise(self.findings)
+        unrefuted = [group for group in self.groups if (group.node.measured or 0) * group.node.predicted >= 0]
+        cues = [part for group in unrefuted for part in group.parts if isinstance(part, Cue)]
+        return summarise(self.findings, cues)
 
     @property
     def grounding(self) -> float | None:
@@ -167,7 +169,7 @@ class Circuit(_Drawn):
         self,
         nodes: Pick | Sequence[Pick] | None = None,  # nodes, their ids or names, or some of `head_edges`
     ) -> Intervention:
-        "Take some nodes out of the real model. With none given, cut every edge that carries the word."
+        "Take some nodes out of the real model. By default, the edges that carry the word, or else its units."
         return self.scale(nodes, 0.0)
 
     def scale(

@@ -90,13 +90,15 @@ def _units(findings: Findings) -> Iterator[Group]:
 
 
 def groups_of(findings: Findings) -> list[Group]:
-    "A circuit's nodes. The first is the word, whose parts are the edges that carry it."
+    "A circuit's nodes. The first is the word, whose parts are the edges that carry it, or else the units."
     example = findings.subject.example
     carrying = [edge for edge in findings.edges if edge.credit > 0]
     role = (
         f"set against {quoted(findings.against)}" if findings.against else "set against its likeliest rivals"
     )
-    groups = [make_group("word", quoted(findings.text)[1:-1], role, carrying, findings.place)]
+    groups = [
+        make_group("word", quoted(findings.text)[1:-1], role, carrying or findings.units, findings.place)
+    ]
 
     for source, edges in findings.sources.items():
         groups.append(make_group("source", source.text, describe(source.place, example), edges, source.place))

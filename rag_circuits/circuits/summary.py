@@ -9,7 +9,7 @@ __all__ = ['quoted', 'name_heads', 'summarise']
 from collections.abc import Iterable, Sequence
 
 from .findings import Findings
-from .parts import HeadEdge
+from .parts import Cue, HeadEdge
 from .places import Phrase, describe
 from ..core.text import counted
 from ..language.matching import among, key_words
@@ -42,19 +42,28 @@ def name_heads(edges: Sequence[HeadEdge]) -> str:
     return f"{counted(len(heads), 'head')} in {layers}"
 
 # %% ../../nbs/api/circuits/summary.ipynb #44061e50
+def _givers(findings: Findings) -> list[Phrase]:
+    "The sources that add to the word, the strongest first."
+    return [source for source, edges in findings.sources.items() if edges[0].credit > 0]
+
+
 def _where_from(findings: Findings, source: Phrase) -> str:
     word = quoted(findings.text)
     where = describe(source.place, findings.subject.example)
     comma = "," if where.endswith("'") else ""
     heads = name_heads(findings.sources[source])
-    if any(among(each, source.words) for each in key_words(findings.text)):
-        return f"{word} was copied from {where}{comma} by {heads}."
+    in_passage = [giver for giver in _givers(findings) if giver.place.passage == source.place.passage]
+    read = [each for giver in in_passage for each in giver.words]
+    is_read = [among(each, read) for each in key_words(findings.text)]
+    if any(is_read):
+        copied = "copied" if all(is_read) or findings.against else "partly copied"
+        return f"{word} was {copied} from {where}{comma} by {heads}."
     return f"{word} was not copied, but drew on {quoted(source.text)} in {where}{comma} through {heads}."
 
 
-def _why_there(findings: Findings, source: Phrase) -> str:
+def _why_there(findings: Findings, source: Phrase, cues: Sequence[Cue]) -> str:
     "The cues that steered the look, and what became of the question's terms that point to another passage."
-    steering = sorted((cue for cue in findings.cues if cue.look > 0), key=lambda cue: -cue.look)
+    steering = sorted((cue for cue in cues if cue.look > 0), key=lambda cue: -cue.look)
     matched = [cue.word.text for cue in steering]
     elsewhere = [
         term for term in findings.terms if term.passages and source.place.passage not in term.passages
@@ -70,27 +79,30 @@ def _why_there(findings: Findings, source: Phrase) -> str:
     return f"{steered}."
 
 
-def _unfed(findings: Findings, givers: Sequence[Phrase]) -> str:
+def _unfed(findings: Findings) -> str:
     unfed = f"No passage feeds {quoted(findings.text)}"
-    if not givers:
-        return f"{unfed}: no head read it from any word of theirs."
-    where = describe(givers[0].place, findings.subject.example)
-    return f"{unfed} directly: it drew on {quoted(givers[0].text)}, from {where}."
+    givers = _givers(findings)
+    if not findings.sources:
+        return f"{unfed}."
+    source = givers[0] if givers else findings.edges[0].source
+    read = f"{quoted(source.text)} from {describe(source.place, findings.subject.example)}"
+    if givers:
+        return f"{unfed} directly. The heads read {read}."
+    return f"{unfed}. The heads read {read}, which speaks against it."
 
 
-def summarise(findings: Findings) -> str:
-    "A circuit's summary."
-    givers = [source for source, edges in findings.sources.items() if edges[0].credit > 0]
-    in_passages = [source for source in givers if source.place.passage is not None]
+def summarise(findings: Findings, cues: Sequence[Cue]) -> str:
+    "A circuit's summary, which may name these of its cues."
+    in_passages = [source for source in _givers(findings) if source.place.passage is not None]
     if in_passages:
-        sentences = [_where_from(findings, in_passages[0]), _why_there(findings, in_passages[0])]
+        sentences = [_where_from(findings, in_passages[0]), _why_there(findings, in_passages[0], cues)]
     else:
-        sentences = [_unfed(findings, givers)]
+        sentences = [_unfed(findings)]
 
     subject = findings.subject
     if subject.stand_in:
         name = subject.model.name.rstrip("/").split("/")[-1]
-        stand_in = f"Another model wrote the answer, so this is the circuit of a stand-in, {name}"
+        stand_in = f"This is the circuit of a stand-in, {name}"
         if findings.against and findings.choice.target.value < 0:
             stand_in += f", which itself prefers {quoted(findings.against)}"
         sentences.append(f"{stand_in}.")

@@ -18,7 +18,7 @@ from ..report.agreement import stand_ins
 from ..report.confabulation import scores_of
 from ..report.detection import detector_table, flag_rates, repair_table, verdict_scores
 from ..report.routing import control_table
-from ..stats.bootstrap import Estimate
+from ..stats.bootstrap import Estimate, proportion
 from ..stats.contrast import SMALLEST_CLASS
 from .blame import blame_table, peer_ratio
 from .results import has_results, load_results
@@ -121,8 +121,8 @@ def circuits(results: str) -> Headline:
         for cut in ("circuit", "attention", "random")
     }
     return Headline(
-        f"Cutting its attention edges changes {_shown(changed['circuit'], '.0%')} of {len(rows)} short answers "
-        "to model-written questions.",
+        f"Cutting its attention edges changes {_shown(changed['circuit'], '.0%')} of {len(rows)} "
+        "short answers to model-written questions.",
         f"Cutting as many of the most attended edges changes {_value(changed['attention'], '.0%')}, "
         f"and random edges {_value(changed['random'], '.0%')}.",
     )
