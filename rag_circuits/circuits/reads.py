@@ -47,7 +47,7 @@ class FiredUnit:
 
     layer: int
     index: int
-    activation: float  # summed over the rows
+    activation: float  # in the row where it added most
     credit: float
 
 
@@ -64,9 +64,10 @@ class Reads:
 
 def _strongest_unit(passed: LayerPass, choosing: slice) -> FiredUnit:
     activations = passed.units.activations[choosing].float()
-    credits = (activations * passed.effects[choosing]).sum(0)
-    index = int(credits.argmax())
-    return FiredUnit(passed.layer, index, float(activations[:, index].sum()), float(credits[index]))
+    credits = activations * passed.effects[choosing]
+    index = int(credits.sum(0).argmax())
+    best_row = int(credits[:, index].argmax())
+    return FiredUnit(passed.layer, index, float(activations[best_row, index]), float(credits[:, index].sum()))
 
 
 @torch.no_grad()

@@ -16,7 +16,7 @@ from ..core.diagram import Diagram
 from ..core.findings import Span
 from .explanation import Explanation
 from .follow_ups import trace_and_model
-from .tools import Units, open_units
+from .tools import UnitSource, open_units
 from ..models.forward import Tape
 from ..models.loading import Model
 from ..runs.store import Store, make_key
@@ -35,7 +35,7 @@ def wrong_words(answer: str, spans: Sequence[Span], gold: str | None) -> Sequenc
     return [Span(start, start + len(text), text, "contradicted", expected=gold)]
 
 
-def subject_of(why: Explanation, model: Model, units: Units) -> Subject:
+def subject_of(why: Explanation, model: Model, units: UnitSource) -> Subject:
     "What a circuit needs of a traced answer."
     assert why.credit is not None
     gold = why.example.golds[0] if why.correct is False and why.verdict != "refused" else None
