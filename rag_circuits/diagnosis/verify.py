@@ -20,6 +20,7 @@ from .causes import listed
 from ..models.control import first_reader
 from ..models.forward import Tape, feed
 from ..models.loading import Model
+from ..models.sharing import common_start
 
 # %% ../../nbs/api/diagnosis/verify.ipynb #dab658d2
 def score_tokens(tape: Tape, ruled_by: Prompt, ids: list[int], scored: list[int]) -> float:
@@ -28,8 +29,7 @@ def score_tokens(tape: Tape, ruled_by: Prompt, ids: list[int], scored: list[int]
     new_reader = first_reader(tape.follow(ruled_by).rules)
     del tape.ids[min(old_reader, new_reader) :]
 
-    pairs = enumerate(zip(tape.ids, ids, strict=False))
-    shared = next((position for position, (old, new) in pairs if old != new), len(tape.ids))
+    shared = common_start(tape.ids, ids)
     first_predictor = len(ids) + scored[0] - 1
     del tape.ids[min(shared, first_predictor) :]
 
@@ -77,7 +77,7 @@ def _effect(drop: float) -> str:
         return "leaves the answer about as likely, or likelier"
     if drop > log(1e6):
         return "makes the answer over a million times less likely"
-    decimals = 1 if drop < 2.3 else 0  # a factor under 10 gets one
+    decimals = 1 if drop < log(10) else 0
     return f"makes the answer {exp(drop):,.{decimals}f} times less likely"
 
 

@@ -113,7 +113,8 @@ class PrefixCache:
     def keep(self, tape: Tape) -> None:
         "Keep a finished tape, unless a kept one already holds most of it."
         new = Lender(tape, np.array(tape.ids))
-        shared = self._use([(kept, common_start(kept.ids, new.ids)) for kept in self._kept])[1]
+        matches = [(kept, common_start(kept.ids, new.ids)) for kept in self._kept]
+        _, shared = self._use(matches)
         if shared < _MOST * len(new.ids):
             self._kept.append(new)
         while self._kept_bytes(tape.network) > self.budget:

@@ -23,9 +23,12 @@ from rag_circuits.stats.bootstrap import (
 )
 
 # %% ../../nbs/api/stats/calibration.ipynb #f79e93d1
+_TENTHS = 10  # the usual bins, of equal width
+
+
 def _bins(confidence: Floats, equal_bins: int | None) -> NDArray[np.int_]:
     if equal_bins is None:
-        return np.asarray(np.clip(confidence * 10, 0, 9), int)
+        return np.asarray(np.clip(confidence * _TENTHS, 0, _TENTHS - 1), int)
     if equal_bins < 1:
         raise InputError(f"equal_bins must be at least 1, not {equal_bins}")
     bins = np.empty(len(confidence), int)
@@ -68,7 +71,8 @@ def calibration_error(
 ) -> Estimate:
     "The expected calibration error, over the bins of `reliability`."
     sample = complete_rows([confidence, correct], groups)
-    statistic = _weighted_error(sample.columns[0], sample.columns[1], equal_bins)
+    confidences, outcomes = sample.columns
+    statistic = _weighted_error(confidences, outcomes, equal_bins)
     error = percentile_estimate(sample, statistic, null=None, seed=0)
     mirrored_high = 2 * error.value - error.high
     low = float(np.clip(mirrored_high, 0, error.low))
@@ -78,9 +82,9 @@ def calibration_error(
 def correction_gain(before: ArrayLike, after: ArrayLike, correct: ArrayLike, groups: ArrayLike) -> Estimate:
     "How far the calibration error falls from the confidences `before` to those `after`, tested against 0."
     sample = complete_rows([before, after, correct], groups)
-    outcomes = sample.columns[2]
-    error_before = _weighted_error(sample.columns[0], outcomes)
-    error_after = _weighted_error(sample.columns[1], outcomes)
+    earlier, later, outcomes = sample.columns
+    error_before = _weighted_error(earlier, outcomes)
+    error_after = _weighted_error(later, outcomes)
 
     def gain(weights: Floats) -> Floats:
         return error_before(weights) - error_after(weights)
