@@ -43,7 +43,7 @@ def test_a_wrong_value_is_traced_to_its_passage_and_set_against_its_correction(c
     assert circuit.summary.startswith("'Port Varn' was copied from [1], 'Germany', by ")
     assert "stand-in, SmolLM2-135M-Instruct" in circuit.summary
     sources = {node.name: node for node in circuit.nodes if node.kind == "source"}
-    assert sources["Port Varn"].predicted < -1 and sources["Port Varn"].measured < -1
+    assert sources["Port"].predicted < -1 and sources["Port"].measured < -1
     assert sources["Oslo"].predicted > 1 and sources["Oslo"].measured > 1
     assert len(circuit.nodes) <= 30 and [node.id for node in circuit.nodes] == list(range(len(circuit.nodes)))
     for node in circuit.nodes:

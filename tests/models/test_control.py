@@ -212,8 +212,10 @@ def test_a_controlled_answer_is_traced_under_its_control(tiny_chat, tmp_path, gr
     assert_close(dense(trace(tiny_chat, prompt, method).unpruned), dense(traced.unpruned))
     plain = trace(tiny_chat, replace(prompt, control=None), method)
     assert np.abs(plain.credit.tokens - traced.credit.tokens).max() > 1e-2
-    with pytest.raises(InputError, match="attention control"):
-        intervene(tiny_chat, traced.graph)
+    network = tiny_chat.network
+    assert_close(
+        intervene(tiny_chat, traced.graph), network.logits(response.tape.stream(len(network.blocks)))
+    )
 
 
 def test_removal_keeps_the_control(tiny_chat):
