@@ -16,7 +16,7 @@ LAB_STAMP := $(or $(wildcard $(STAMP)),.venv/.installed-lab)
 # Starts a recipe that must neither read nor fill the user's cache.
 SCRATCH = scratch=$$(mktemp -d) && trap 'rm -rf "$$scratch"' EXIT && export RAG_CIRCUITS_CACHE="$$scratch/cache"
 
-.PHONY: help demo reproduce lab docs manifest outputs export test lint types check-export browser pytest notebooks smoke test-phoenix
+.PHONY: help demo reproduce lab docs manifest outputs export test lint types check-export browser pytest pytest-apart notebooks smoke test-phoenix
 
 help: ## list these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-13s %s\n", $$1, $$2}' Makefile
@@ -61,7 +61,7 @@ export: $(STAMP) ## format and clean the notebooks, export them to rag_circuits/
 
 # The checks run side by side, the longest first, so that the cores stay busy until the end.
 # Each has one thread: torch's threads slow each other badly on shared cores.
-CHECKS := pytest notebooks smoke types check-export
+CHECKS := pytest notebooks pytest-apart smoke types check-export
 TIME = TIMEFORMAT="$$(printf '%-13s' $(1)) %0R s; CPU %0U s user, %0S s system"; time
 test: browser ## run every check below, and print how long each took
 	@export DURATIONS=$$(mktemp) OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1; \
@@ -89,8 +89,13 @@ browser: $(STAMP)
 	if [ "$$(id -u)" = 0 ] && command -v apt-get; then apt-get update -qq && apt-get install -y -qq chromium; \
 	else $(BIN)/playwright install chromium; fi
 
-pytest: $(STAMP) browser ## run tests/
-	$(SCRATCH) && $(BIN)/pytest -q --durations=15
+# These tests spend their time in processes of their own, so they lose nothing by running beside the others.
+APART := tests/test_release.py tests/runs/test_executors.py tests/circuits/test_widget.py
+pytest: $(STAMP) browser ## run most of tests/
+	$(SCRATCH) && $(BIN)/pytest -q --durations=15 $(APART:%=--ignore=%)
+
+pytest-apart: $(STAMP) browser ## run the tests that start other programs: the releases', Ray and JupyterLab
+	$(SCRATCH) && $(BIN)/pytest -q -p no:cacheprovider $(APART)
 
 notebooks: $(STAMP) ## run the library's notebooks, the guides and the tour, one at a time
 	$(SCRATCH) && PATH="$(CURDIR)/$(BIN):$$PATH" \

@@ -42,7 +42,7 @@ _CLAIMS = ("structure", "control", "detection", "injection", "chains", "escalati
 PAGES = {
     "article": (*_CLAIMS, "blame", "circuits", "repair", "verdicts"),
     "claims": _CLAIMS,
-    "structure": ("structure",),
+    "structure": ("structure", "distractors"),
     "layers": ("structure",),
     "routing": ("structure",),
     "detection": ("structure", "detection"),
