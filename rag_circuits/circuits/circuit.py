@@ -26,7 +26,7 @@ from ..models.forward import Tape
 from ..tracing.edits import Edit, patched
 
 # %% ../../nbs/api/circuits/circuit.ipynb #b045fe26
-_MEASURED_SHARE = 0.25  # of the prompt's length: the rows that measuring may take
+_MEASURED_SHARE = 0.1  # of the prompt's length: the rows that measuring may take
 _MEASURED_ROWS = 128  # or this many, if that is more
 
 
