@@ -19,6 +19,8 @@ from .windows import Window, grouped, question_of, sentences_in
 from ..core.example import Example
 from ..language.facts import facts_in
 from ..language.languages import is_english
+from ..language.markup import wording_of
+from ..language.numbers import Number, numbers_in, values_in
 from ..language.words import Word, read_words
 
 # %% ../../nbs/api/checking/lessons.ipynb #3cc04489
@@ -31,7 +33,40 @@ def _only(*labels: Label) -> NDArray[np.bool_]:
     return np.isin(list(Label), labels)
 
 
-def _allowed_labels(example: Example, answer: str) -> NDArray[np.bool_]:
+def _allow_calculated(allowed: NDArray[np.bool_], example: Example, answer: str) -> None:
+    # We can't read the values of another language, so a translated one would pass for a calculation.
+    if not all(is_english(passage.text) for passage in example.passages):
+        return
+    sources = [question_of(example), *(fact.text for fact in facts_in(example.passages))]
+    given = [word for text in sources for word in read_words(text) if word.value]
+    for span in example.metadata["spans"]:
+        wrong_words = answer[span["start"] : span["end"]]
+        if _new_values(span["expected"], given) and _new_values(wrong_words, given):
+            allowed[span["start"] : span["end"]] = True  # only a calculation shows which of them are wrong
+    for word in _new_values(answer, given):
+        if allowed[word.start, Label.SUPPORTED]:
+            allowed[word.start : word.end] = _only(Label.CALCULATED)
+
+# %% ../../nbs/api/checking/lessons.ipynb #24a77247
+_OFTEN_SPELLED = range(13)
+
+
+def _allow_calculated_digits(allowed: NDArray[np.bool_], example: Example, answer: str) -> None:
+    given = values_in([question_of(example), *(fact.text for fact in facts_in(example.passages))])
+
+    def new_numbers(text: str) -> list[Number]:
+        return [number for number in numbers_in(text) if not number.readings & given]
+
+    for span in example.metadata["spans"]:
+        if new_numbers(span["expected"]) and new_numbers(answer[span["start"] : span["end"]]):
+            allowed[span["start"] : span["end"]] = True
+    for number in new_numbers(wording_of(answer)):
+        if allowed[number.start, Label.SUPPORTED]:
+            allowed[number.start : number.end] = _only(Label.CALCULATED)
+            allowed[number.start : number.end, Label.SUPPORTED] = max(number.readings) in _OFTEN_SPELLED
+
+# %% ../../nbs/api/checking/lessons.ipynb #bea85f4f
+def _allowed_labels(example: Example, answer: str, language: str) -> NDArray[np.bool_]:
     "A row for each character of the answer, of the labels that it may take."
     about: Mapping[str, Any] = example.metadata
     allowed = np.ones((len(answer), len(Label)), bool)
@@ -42,19 +77,10 @@ def _allowed_labels(example: Example, answer: str) -> NDArray[np.bool_]:
     for part in [*about.get("roles", ()), *about["spans"]]:
         kind = part.get("kind")
         allowed[part["start"] : part["end"]] = _only(Label[kind.upper()]) if kind else _only(*WRONG)
-    # We can't read the values of another language, so a translated one would pass for a calculation.
-    if "roles" not in about or not all(is_english(passage.text) for passage in example.passages):
-        return allowed
-
-    sources = [question_of(example), *(fact.text for fact in facts_in(example.passages))]
-    given = [word for text in sources for word in read_words(text) if word.value]
-    for span in about["spans"]:
-        wrong_words = answer[span["start"] : span["end"]]
-        if _new_values(span["expected"], given) and _new_values(wrong_words, given):
-            allowed[span["start"] : span["end"]] = True  # only a calculation shows which of them are wrong
-    for word in _new_values(answer, given):
-        if allowed[word.start, Label.SUPPORTED]:
-            allowed[word.start : word.end] = _only(Label.CALCULATED)
+    if "roles" in about and language == "en":
+        _allow_calculated(allowed, example, answer)
+    elif "roles" in about:
+        _allow_calculated_digits(allowed, example, answer)
     return allowed
 
 # %% ../../nbs/api/checking/lessons.ipynb #24c0c491
@@ -77,17 +103,22 @@ class Lesson:
     allowed: NDArray[np.bool_]  # (characters of the answer, labels)
     weights: NDArray[np.float32]  # for each character of the answer
     off_question: bool
+    wrong: bool | None = None  # the label of the whole window, from a set that marks no words
 
 
 def lessons_of(example: Example, room: int) -> Iterator[Lesson]:
     "A lesson for each window of a labelled answer, with `room` tokens of evidence."
     answer = example.answer or ""
-    index = FactIndex(facts_in(example.passages))
+    language = example.metadata.get("language", "en")
+    index = FactIndex(facts_in(example.passages, language), language)
     question = question_of(example)
-    allowed = _allowed_labels(example, answer)
+    allowed = _allowed_labels(example, answer, language)
     weights = _weights(example, answer)
-    for lead, sentences in grouped(sentences_in(answer)):
+    groups = list(grouped(sentences_in(answer, language)))
+    # Of a longer answer that is wrong somewhere, we don't know which window is.
+    wrong = example.metadata.get("wrong") if len(groups) == 1 else None
+    for lead, sentences in groups:
         versions = example.metadata.get("versions") or [sentence.text for sentence in sentences]
         facts = index.choose({lead: 0.5, question: 1.0, " ".join(versions): 1.0}, room)
         window = Window(tuple(facts), question, lead, sentences)
-        yield Lesson(window, allowed, weights, example.metadata.get("off_question", False))
+        yield Lesson(window, allowed, weights, example.metadata.get("off_question", False), wrong)

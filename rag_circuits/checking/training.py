@@ -25,6 +25,7 @@ from ..runs.executors import chunked
 
 # %% ../../nbs/api/checking/training.ipynb #216ff23e
 _WINDOW_WEIGHT = 0.15
+_WHOLE_LABEL_WEIGHT = 0.5  # more, since the window's label is then all that is known
 _OFF_QUESTION_WEIGHT = 0.15
 _TYPICAL_WEIGHT = 100.0  # of a window's tokens together
 
@@ -38,6 +39,11 @@ def _targets(lesson: Lesson, tokens: WindowTokens) -> tuple[Tensor, Tensor]:
     return torch.from_numpy(allowed), torch.from_numpy(lesson.weights[last])
 
 
+def _riskiest_loss(log_odds: Tensor, wrong: bool) -> Tensor:
+    riskiest = log_odds.topk(min(2, len(log_odds))).values.mean()
+    return F.binary_cross_entropy_with_logits(riskiest, torch.tensor(float(wrong)))
+
+
 def loss_of(outputs: Tensor, lesson: Lesson, tokens: WindowTokens) -> Tensor:
     "The loss of one window, from the encoder's outputs for it."
     outputs = outputs.cpu()
@@ -48,10 +54,11 @@ def loss_of(outputs: Tensor, lesson: Lesson, tokens: WindowTokens) -> Tensor:
 
     must_be_wrong = ~allowed[:, RIGHT].any(dim=-1)
     known = must_be_wrong | ~allowed[:, WRONG].any(dim=-1)
-    if known.any():
-        log_odds = log_probs[:, WRONG].logsumexp(dim=-1) - log_probs[:, RIGHT].logsumexp(dim=-1)
-        riskiest = log_odds[known].topk(min(2, int(known.sum()))).values.mean()
-        loss += _WINDOW_WEIGHT * F.binary_cross_entropy_with_logits(riskiest, must_be_wrong.any().float())
+    log_odds = log_probs[:, WRONG].logsumexp(dim=-1) - log_probs[:, RIGHT].logsumexp(dim=-1)
+    if lesson.wrong is not None:
+        loss += _WHOLE_LABEL_WEIGHT * _riskiest_loss(log_odds, lesson.wrong)
+    elif known.any():
+        loss += _WINDOW_WEIGHT * _riskiest_loss(log_odds[known], bool(must_be_wrong.any()))
 
     is_off = torch.tensor(float(lesson.off_question))
     return loss + _OFF_QUESTION_WEIGHT * F.binary_cross_entropy_with_logits(outputs[:, -1].mean(), is_off)

@@ -49,10 +49,11 @@ def _sentence(answer: str, wording: str, place: Place) -> Sentence:
     return Sentence(start, end, text, tuple(places))
 
 
-def sentences_in(answer: str) -> list[Sentence]:
+def sentences_in(answer: str, language: str = "en") -> list[Sentence]:
     "An answer's sentences, which together cover it. One that is only markup or reasoning has no text."
     wording = wording_of(answer)
-    places = [piece for place in sentence_places(answer) for piece in pieces(wording, place, ANSWER_ROOM)]
+    whole = sentence_places(answer, language=language)
+    places = [piece for place in whole for piece in pieces(wording, place, ANSWER_ROOM)]
     return [_sentence(answer, wording, place) for place in places]
 
 # %% ../../nbs/api/checking/windows.ipynb #94386a85

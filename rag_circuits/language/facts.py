@@ -44,10 +44,24 @@ def pieces(text: str, place: Place, longest: int) -> Iterator[Place]:
     yield start, end
 
 
-def sentence_places(text: str, start: int = 0, end: int | None = None) -> list[Place]:
+# Full stops that end no sentence, beyond those that English shares. German writes "3. Mai" for May 3rd.
+_INNER_STOPS = {
+    "de": r"(?<![\d.,:])\d\d?|[a-z]|[IVX]+|bzw|ggf|inkl|zzgl|vgl|evtl|sog|geb|gest|Abs|Mio|Mrd|Chr",
+    "es": r"[ad]|Sra|Srta|Dra|Avda|EE|aprox|art|núm|pág|ej",
+    "fr": r"av|apr|env|art|cf|ex|MM",
+}
+
+
+def sentence_places(text: str, start: int = 0, end: int | None = None, language: str = "en") -> list[Place]:
     "Where each sentence of a text, or of a part of it, starts and ends."
-    lengths = map(len, sentences(text[start:end]))
-    return list(pairwise(accumulate(lengths, initial=start)))
+    split = sentences(text[start:end])
+    borders = list(accumulate(map(len, split), initial=start))
+    if language in _INNER_STOPS and split:
+        goes_on = re.compile(rf"\b(?:{_INNER_STOPS[language]})\.[ \u00a0]$")
+        inner = zip(borders[1:-1], split, strict=False)
+        kept = [border for border, sentence in inner if not goes_on.search(sentence)]
+        borders = [start, *kept, borders[-1]]
+    return list(pairwise(borders))
 
 # %% ../../nbs/api/language/facts.ipynb #a7772289
 _LIST_ITEM = r"[ \t]*(?:[-*+•#|>]|\(?\w{1,2}[.)] )"
@@ -91,7 +105,7 @@ class Fact:
     headings: tuple["Fact", ...] = ()  # outermost first
 
 
-def _blocks(text: str) -> Iterator[WrittenRow | WrittenObject | Place]:
+def _blocks(text: str, language: str) -> Iterator[WrittenRow | WrittenObject | Place]:
     "A text's table rows and JSON records, and the places of the sentences between them, in order."
     structured: list[WrittenRow | WrittenObject] = [
         *json_records(text),
@@ -101,10 +115,10 @@ def _blocks(text: str) -> Iterator[WrittenRow | WrittenObject | Place]:
     flowing = unwrapped(text)
     read_until = 0
     for block in sorted(structured, key=lambda block: block.start):
-        yield from sentence_places(flowing, read_until, block.start)
+        yield from sentence_places(flowing, read_until, block.start, language)
         yield block
         read_until = max(read_until, block.end)
-    yield from sentence_places(flowing, read_until)
+    yield from sentence_places(flowing, read_until, language=language)
 
 
 def _parts(text: str, block: WrittenRow | WrittenObject | Place) -> Iterator[tuple[int, int, str]]:
@@ -122,7 +136,7 @@ def _trimmed(text: str, start: int, end: int) -> Place:
     return end - len(part.lstrip()), start + len(part.rstrip())
 
 
-def _facts_of(number: int, passage: Passage) -> list[Fact]:
+def _facts_of(number: int, passage: Passage, language: str) -> list[Fact]:
     facts: list[Fact] = []
     if passage.title.strip():
         for start, end in pieces(passage.title, (0, len(passage.title)), _LONGEST_HEADING):
@@ -131,7 +145,7 @@ def _facts_of(number: int, passage: Passage) -> list[Fact]:
     section: tuple[Fact, ...] = ()
     inside: dict[WrittenObject | None, tuple[Fact, ...]] = {None: ()}  # the headings for a record's children
 
-    for block in _blocks(passage.text):
+    for block in _blocks(passage.text, language):
         parents = inside[block.parent] if isinstance(block, WrittenObject) else ()
         opening: tuple[Fact, ...] = ()  # the block's first piece, which says what the later ones are about
         for start, end, prose in _parts(passage.text, block):
@@ -151,6 +165,6 @@ def _facts_of(number: int, passage: Passage) -> list[Fact]:
     return facts
 
 
-def facts_in(passages: Sequence[Passage]) -> list[Fact]:
-    "The facts of all the passages, in order."
-    return [fact for number, passage in enumerate(passages) for fact in _facts_of(number, passage)]
+def facts_in(passages: Sequence[Passage], language: str = "en") -> list[Fact]:
+    "The facts of all the passages, in order. `language` is the code of the answer's."
+    return [fact for number, passage in enumerate(passages) for fact in _facts_of(number, passage, language)]

@@ -6,7 +6,7 @@
 __all__ = ['train_adapter', 'calibrate']
 
 # %% ../../nbs/api/study/checker.ipynb #1a4f189f
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -19,6 +19,7 @@ from ..checking.calibration import calibrated
 from ..checking.checker import Checker
 from ..checking.encoder import Encoder
 from ..checking.fitted import labelled
+from ..checking.lessons import Lesson
 from ..checking.reading import read_answer
 from ..checking.training import train
 from ..core.example import Example
@@ -37,7 +38,13 @@ def _shipped_rounds(base: Base, rounds: Sequence[int], ragtruth: bool) -> int:
     return len(done) if is_alike and len(done) < len(rounds) and done == list(rounds[: len(done)]) else 0
 
 
-def train_adapter(base: Base, rounds: Sequence[int], ragtruth: bool, checkpoints: Path) -> Adapter:
+def train_adapter(
+    base: Base,
+    rounds: Sequence[int],
+    ragtruth: bool,
+    checkpoints: Path,
+    lessons: Callable[[bool], Iterator[Lesson]] = curriculum,
+) -> Adapter:
     "An adapter after these rounds of training, not yet calibrated."
     device = choose_device(None)
     torch.manual_seed(0)
@@ -51,7 +58,7 @@ def train_adapter(base: Base, rounds: Sequence[int], ragtruth: bool, checkpoints
         with progress(f"Round {number + 1}", rounds[number]) as count:
             train(
                 encoder,
-                curriculum(ragtruth),
+                lessons(ragtruth),
                 rounds[number],
                 skip=sum(rounds[:number]),
                 checkpoint=checkpoints / f"{name}.safetensors",
