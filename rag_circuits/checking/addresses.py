@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from .reading import Reading
 from .windows import Sentence
 from ..core.findings import Span
+from ..language.languages import without_chinese
 
 # %% ../../nbs/api/checking/addresses.ipynb #7dffc48b
 _LINK = re.compile(r"(?:https?://|www\.)[^\s<>()\[\]\"'`]*[\w/]|[\w.+-]+@[\w-]+(?:\.[\w-]+)+")
@@ -39,9 +40,12 @@ def _is_given_number(number: str, given: str) -> bool:
 def unknown_addresses(reading: Reading, sentence: Sentence) -> Iterator[Span]:
     "A span for each address in a sentence that is not in the passages, the prompt or the conversation."
     code = [range(*block.span()) for block in _CODE.finditer(reading.answer)]
+    as_spaced = without_chinese if reading.language != "en" else str
     for pattern, is_given in [(_LINK, _is_given_link), (_TELEPHONE, _is_given_number)]:
-        for address in pattern.finditer(sentence.text):
+        for address in pattern.finditer(as_spaced(sentence.text)):
             start = sentence.places[address.start()]
             end = sentence.places[address.end() - 1] + 1
-            if not any(start in block for block in code) and not is_given(address[0], reading.all_given):
+            if not any(start in block for block in code) and not is_given(
+                address[0], as_spaced(reading.all_given)
+            ):
                 yield Span(start, end, reading.answer[start:end], "unsupported")

@@ -6,7 +6,8 @@
 __all__ = ['windows_of', 'Checker', 'check']
 
 # %% ../../nbs/api/checking/checker.ipynb #bcaecdbb
-from collections.abc import Iterable, Mapping, Sequence
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from itertools import islice
@@ -15,22 +16,24 @@ from typing import Any
 
 import torch
 
-from .adapters import Adapter, shipped_adapter
+from .adapters import LEAST_AUROC, Adapter, multilingual_adapter, shipped_adapter
 from .calculations import new_values
 from .citations import check_citations
 from .conflicts import find_conflict
 from .corrections import accepted, proposals
+from .digits import new_numbers
 from .evidence import FactIndex
-from .reading import Reading, read_answer
+from .reading import Reading, part_in, read_answer
 from .relevance import is_unrelated
-from .scores import Scorer, Scores
+from .scores import Scorer
 from .spans import with_evidence
 from .translations import foreign_facts, nearest_in_meaning
 from .verdicts import Ruling, answer_verdict, rule_on, worst
-from .windows import Window, grouped, window_on
+from .windows import Sentence, Window, grouped, window_on
 from ..core.errors import InputError
 from ..core.example import Example, Passage, Turn
-from ..core.findings import NOT_ENGLISH, Check, Conflict
+from ..core.findings import OTHER_LANGUAGE, Check, Conflict
+from ..language.languages import LANGUAGE_NAMES
 from ..logs.fields import as_example
 from ..models.entailment import Entails, entail, entail_cached
 from ..models.loading import choose_device
@@ -42,13 +45,11 @@ def _in_force(reading: Reading, conflict: Conflict | None) -> FactIndex:
         return reading.index
     facts = reading.index.facts
     replaced = [fact for fact in facts if reading.evidence(fact) == conflict.other]
-    return FactIndex([fact for fact in facts if not {fact, *fact.headings} & {*replaced}])
+    return FactIndex([fact for fact in facts if not {fact, *fact.headings} & {*replaced}], reading.language)
 
 
 def windows_of(reading: Reading, conflict: Conflict | None = None) -> list[Window]:
-    "The windows that cover an answer. One in another language has none."
-    if not reading.in_english:
-        return []
+    "The windows that cover an answer."
     index = _in_force(reading, conflict)
     foreign = [fact for fact in foreign_facts(reading) if fact in index.words]
     windows = []
@@ -58,28 +59,39 @@ def windows_of(reading: Reading, conflict: Conflict | None = None) -> list[Windo
     return windows
 
 # %% ../../nbs/api/checking/checker.ipynb #36cb6635
-_UNREAD_RISK = 0.5
+@dataclass(frozen=True, eq=False)
+class _Part:
+    "The sentences of an answer that one adapter reads."
+
+    reading: Reading
+    conflict: Conflict | None
+    scorer: Scorer
 
 
 @dataclass(frozen=True, eq=False)
 class _Draft:
-    "An answer on its way through the steps."
+    "What the encoder made of a part."
 
     reading: Reading
-    conflict: Conflict | None
     rulings: list[Ruling]
-    off_question: float
+    off_question: bool
 
 
-def _ruled(reading: Reading, scored: Sequence[tuple[Window, Scores]], adapter: Adapter) -> list[Ruling]:
-    if not reading.in_english:
-        return [Ruling(sentence, "unchecked", _UNREAD_RISK, NOT_ENGLISH) for sentence in reading.sentences]
-    values = new_values(reading)
-    return [
-        rule_on(reading, sentence, scores.between(sentence.start, sentence.end), values, adapter.calibration)
-        for window, scores in scored
-        for sentence in window.sentences
-    ]
+def _drafts(parts: Sequence[_Part], scorer: Scorer) -> Iterator[_Draft]:
+    calibration = scorer.adapter.calibration
+    windows = [windows_of(part.reading, part.conflict) for part in parts]
+    all_scores = iter(scorer([window for each in windows for window in each]))
+    for part, its_windows in zip(parts, windows, strict=True):
+        reading = part.reading
+        scored = list(zip(its_windows, islice(all_scores, len(its_windows)), strict=True))
+        values = new_values(reading) if reading.language == "en" else new_numbers(reading)
+        rulings = [
+            rule_on(reading, sentence, scores.between(sentence.start, sentence.end), values, calibration)
+            for window, scores in scored
+            for sentence in window.sentences
+        ]
+        off_question = min((scores.off_question for _, scores in scored if len(scores.places)), default=0.0)
+        yield _Draft(reading, rulings, off_question >= calibration.off_question)
 
 
 def _with_corrections(drafts: Sequence[_Draft], scorer: Scorer) -> list[_Draft]:
@@ -102,27 +114,66 @@ def _with_corrections(drafts: Sequence[_Draft], scorer: Scorer) -> list[_Draft]:
     ]
 
 
-def _finished(draft: _Draft, adapter: Adapter, entails: Entails) -> Check:
-    sentences = tuple(ruling.judged for ruling in draft.rulings)
+def _drafted(parts: Sequence[_Part]) -> dict[_Part, _Draft]:
+    drafts: dict[_Part, _Draft] = {}
+    for scorer in dict.fromkeys(part.scorer for part in parts):
+        its_parts = [part for part in parts if part.scorer == scorer]
+        corrected = _with_corrections(list(_drafts(its_parts, scorer)), scorer)
+        drafts.update(zip(its_parts, corrected, strict=True))
+    return drafts
+
+# %% ../../nbs/api/checking/checker.ipynb #32513bd2
+_UNREAD_RISK = 0.5
+
+
+def _why_unread(language: str, adapter: Adapter | None) -> str:
+    if adapter is None:
+        return OTHER_LANGUAGE
+    name = LANGUAGE_NAMES.get(language, language)
+    auroc = math.floor(100 * adapter.aurocs[language]) / 100  # rounding up could show it as enough
+    return f"it is in {name}, where the checker's AUROC is {auroc:.2f}, and a verdict needs {LEAST_AUROC}"
+
+
+def _unread(sentence: Sentence, in_passing: Ruling | None, note: str) -> Ruling:
+    if in_passing is None:
+        return Ruling(sentence, "unchecked", _UNREAD_RISK, note)
+    return in_passing if in_passing.spans else replace(in_passing, verdict="unchecked", note=note)
+
+
+def _finished(
+    reading: Reading,
+    conflict: Conflict | None,
+    drafts: Sequence[_Draft],
+    notes: Mapping[str, str],  # for each language that was not read, the reason
+    entails: Entails,
+) -> Check:
+    ruled = {ruling.sentence: ruling for draft in drafts for ruling in draft.rulings}
+    rulings = [
+        _unread(sentence, ruled.get(sentence), notes[language]) if language in notes else ruled[sentence]
+        for sentence, language in zip(reading.sentences, reading.languages, strict=True)
+    ]
+    sentences = tuple(ruling.judged for ruling in rulings)
     verdict = answer_verdict(sentences)
+
     says_something = verdict != "refused" and any(each.verdict == "supported" for each in sentences)
+    all_english = all(draft.reading.language == "en" == reading.language for draft in drafts)
     is_off = says_something and (
-        draft.off_question >= adapter.calibration.off_question or is_unrelated(draft.reading)
+        all(draft.off_question for draft in drafts) or (all_english and is_unrelated(reading))
     )
     return Check(
         verdict=verdict,
         risk=max((sentence.risk for sentence in sentences), default=0.0),
         sentences=sentences,
-        spans=tuple(span for ruling in draft.rulings for span in ruling.spans),
-        conflict=draft.conflict,
-        citations=tuple(check_citations(draft.reading, sentences, entails)),
-        outside="" if draft.reading.in_english else "not English",
+        spans=tuple(span for ruling in rulings for span in ruling.spans),
+        conflict=conflict,
+        citations=tuple(check_citations(reading, sentences, entails)),
+        outside="" if ruled.keys() >= set(reading.sentences) else "not English",
         off_question=is_off,
     )
 
-# %% ../../nbs/api/checking/checker.ipynb #32513bd2
+# %% ../../nbs/api/checking/checker.ipynb #1f6378a1
 class Checker:
-    "Checks answers with one adapter, by default the one that ships."
+    "Checks answers with an adapter, by default the shipped one. Other languages go to a shipped adapter."
 
     def __init__(
         self, adapter: Adapter | None = None, device: str | None = None, *, cached: bool = False
@@ -132,21 +183,37 @@ class Checker:
         self.scorer = Scorer(self.adapter, chosen, cached)
         self.entails: Entails = partial(entail_cached if cached else entail, device=str(chosen))
 
+    def adapter_for(self, language: str) -> Adapter | None:
+        "The adapter that was trained for a language, if any was."
+        if language in self.adapter.languages:
+            return self.adapter
+        shipped = shipped_adapter() if language == "en" else multilingual_adapter()
+        return shipped if language in shipped.languages else None
+
+    def _parts(self, reading: Reading) -> tuple[list[_Part], dict[str, str]]:
+        "An answer's parts, with any whole English one first, and a note for each language that has none."
+        parts = []
+        notes = {}
+        for language in dict.fromkeys(reading.languages):
+            adapter = self.adapter_for(language)
+            if adapter is None or not adapter.is_trusted_in(language):
+                notes[language] = _why_unread(language, adapter)
+                continue
+            scorer = replace(self.scorer, adapter=adapter)
+            if language == reading.language == "en":
+                parts.insert(0, _Part(reading, find_conflict(reading, self.entails), scorer))
+            else:
+                parts.append(_Part(part_in(reading, language), None, scorer))
+        return parts, notes
+
     def __call__(self, readings: Sequence[Reading]) -> list[Check]:
-        conflicts = [find_conflict(each, self.entails) if each.in_english else None for each in readings]
-        windows = list(map(windows_of, readings, conflicts))
-        all_scores = iter(self.scorer([window for each in windows for window in each]))
-
-        drafts = []
-        for reading, conflict, its_windows in zip(readings, conflicts, windows, strict=True):
-            scored = list(zip(its_windows, islice(all_scores, len(its_windows)), strict=True))
-            off_question = min(
-                (scores.off_question for _, scores in scored if len(scores.places)), default=0.0
-            )
-            drafts.append(_Draft(reading, conflict, _ruled(reading, scored, self.adapter), off_question))
-
-        drafts = _with_corrections(drafts, self.scorer)
-        return [_finished(draft, self.adapter, self.entails) for draft in drafts]
+        divided = [self._parts(reading) for reading in readings]
+        drafts = _drafted([part for parts, _ in divided for part in parts])
+        checks = []
+        for reading, (parts, notes) in zip(readings, divided, strict=True):
+            conflict = parts[0].conflict if parts else None
+            checks.append(_finished(reading, conflict, [drafts[part] for part in parts], notes, self.entails))
+        return checks
 
     def check(self, example: Example, answer: str) -> Check:
         "Check one answer to an example."

@@ -80,6 +80,12 @@ def _supports(reading: Reading, text: str, cited: int, others: set[int], entails
     return bool(scores[0, ENTAILED] > 0.5)
 
 
+def _can_be_compared(reading: Reading, number: int) -> bool:
+    "Whether a sentence is in English, and does more than open a list."
+    in_english = reading.language == reading.languages[number] == "en"
+    return in_english and not reading.sentences[number].text.endswith(":")
+
+
 def _by_sentence(reading: Reading) -> dict[int, dict[int, Cited]]:
     "For each sentence that cites any, the passages that it cites."
     starts = [sentence.start for sentence in reading.sentences]
@@ -106,8 +112,9 @@ def check_citations(reading: Reading, sentences: Sequence[Judged], entails: Enta
                 yield _missing(citation, number, count)
                 continue
             supports = False if sentence.verdict in NOT_SUPPORTED else None
-            if sentence.verdict == "supported" and not sentence.text.endswith(":"):
-                supports = _supports(reading, sentence.text, passage, cited.keys() - {passage}, entails)
+            if sentence.verdict == "supported" and _can_be_compared(reading, number):
+                text = reading.sentences[number].text
+                supports = _supports(reading, text, passage, cited.keys() - {passage}, entails)
             summary = f"It cites [{passage + 1}]{_SUPPORT[supports]}."
             at_fault = supports is False and sentence.verdict == "supported"
             yield Citation(citation.number, number, "unchecked", summary, supports, at_fault, passage)

@@ -9,7 +9,7 @@ __all__ = ['find_conflict']
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from .editions import edition_of, older, undated
+from .editions import edition_of, old_phrases, older, own_phrases, undated
 from .reading import Reading
 from ..core.example import Passage
 from ..core.findings import Conflict
@@ -24,23 +24,34 @@ def _roots(words: Iterable[Word]) -> set[str]:
     return {word.term[:5] for word in words if word.content and not word.value}
 
 
-def _scope(fact: Fact) -> set[str]:
-    "The words of a fact's headings. A first sentence that only serves as a title is none."
-    headings = [heading.text for heading in fact.headings if not heading.text.endswith(".")]
-    return {
-        word.term for word in read_words(undated(" ".join(headings))) if word.content or len(word.text) == 1
-    }
+def _heading(fact: Fact) -> str:
+    "A fact's headings as one label. A first sentence that only serves as a title is none."
+    return " ; ".join(heading.text for heading in fact.headings if not heading.text.endswith("."))
 
 
-def _differ_in_scope(reading: Reading, source: Fact, other: Fact) -> bool:
-    ours = _scope(source)
-    theirs = _scope(other)
+def _scope(label: str) -> set[str]:
+    return {word.term for word in read_words(undated(label)) if word.content or len(word.text) == 1}
+
+
+def _ageless_scope(label: str, other: str, entails: Entails) -> set[str]:
+    old = old_phrases(own_phrases(label, other), entails)
+    return _scope(label) - _scope(" ".join(old))
+
+
+def _differ_in_scope(reading: Reading, source: Fact, other: Fact, entails: Entails) -> bool:
+    our_label = _heading(source)
+    their_label = _heading(other)
+    ours = _scope(our_label)
+    theirs = _scope(their_label)
+    if ours - theirs and theirs - ours:  # only then can the model's word change the outcome
+        ours = _ageless_scope(our_label, their_label, entails)
+        theirs = _ageless_scope(their_label, our_label, entails)
+
     asked = {word.term for word in read_words(reading.question)}
     passages = [reading.passages[fact.passage] for fact in (source, other)]
-    if (
-        ours - theirs
-        and theirs - ours
-        and (ours & theirs or (ours ^ theirs) & asked or older(*passages) is None)
+    each_has_own_words = ours - theirs and theirs - ours
+    if each_has_own_words and (
+        ours & theirs or (ours ^ theirs) & asked or older(passages[0], passages[1], entails) is None
     ):
         return True
     versions = {edition_of(passage).version for passage in passages}
@@ -91,7 +102,7 @@ class _Suspect:
     by_value: bool  # whether the other has a rival to one of the claim's values
 
 
-def _suspects(reading: Reading, claim: str) -> Iterator[_Suspect]:
+def _suspects(reading: Reading, claim: str, entails: Entails) -> Iterator[_Suspect]:
     words = reading.index.words
     claimed = [word for word in read_words(claim) if word.content]
     ranked = reading.index.ranked({claim: 1.0, reading.question: 0.35})
@@ -103,11 +114,12 @@ def _suspects(reading: Reading, claim: str) -> Iterator[_Suspect]:
     source = max(facts, key=lambda fact: sum(4 if word.value else 1 for word in held[fact]))
 
     for other in facts:
-        if other.passage == source.passage or _differ_in_scope(reading, source, other):
+        if other.passage == source.passage:
             continue
         missing = beyond(held[source], words[other])
         denials = {any(word.term == "not" for word in words[fact]) for fact in (source, other)}
-        if (missing or len(denials) > 1) and _same_subject(reading, claimed, source, other):
+        is_suspect = (missing or len(denials) > 1) and _same_subject(reading, claimed, source, other)
+        if is_suspect and not _differ_in_scope(reading, source, other, entails):
             by_value = any(rivals_of(word, words[source], words[other]) for word in missing)
             yield _Suspect(respelled(claim, words[source]), source, other, by_value)
             return
@@ -122,13 +134,14 @@ def _is_confirmed(suspect: _Suspect, entails: Entails) -> bool:
 
 def find_conflict(reading: Reading, entails: Entails) -> Conflict | None:
     "The first conflict between two passages on something that the answer says."
+    passages = reading.example.passages
     for number, sentence in enumerate(reading.sentences):
         claim = sentence.text if number else statement(sentence.text, reading.example.question)
-        for suspect in _suspects(reading, claim):
+        for suspect in _suspects(reading, claim, entails):
             followed = reading.evidence(suspect.source)
             against = reading.evidence(suspect.other)
             if followed and against and _is_confirmed(suspect, entails):
                 both = (followed.passage, against.passage)
-                stale = older(*(reading.example.passages[passage] for passage in both))
+                stale = older(passages[followed.passage], passages[against.passage], entails)
                 return Conflict(followed, against, None if stale is None else both[stale])
     return None

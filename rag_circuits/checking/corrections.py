@@ -100,7 +100,7 @@ def _candidates(reading: Reading, sentence: Sentence, span: Span, part: Word) ->
 def proposals(reading: Reading, sentence: Sentence, span: Span) -> list[Proposal]:
     "The corrections to try for a span, the likeliest first."
     part = _wrong_part(sentence, span)
-    if part is None or span.expected:
+    if part is None or span.expected or reading.language != "en":
         return []
     start, end = sentence.place_of(part)
     narrowed = Span(start, end, reading.answer[start:end], "contradicted")

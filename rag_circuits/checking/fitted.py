@@ -43,8 +43,8 @@ class Labelled:
 
 
 def labelled(reading: Reading, wrong: bool, checker: Checker) -> Labelled:
-    "Have the encoder read a labelled answer. It has no sentences if it is empty, or not in English."
-    windows = windows_of(reading)
+    "Have the encoder read a labelled answer. An empty one has no sentences, nor has a foreign one."
+    windows = windows_of(reading) if reading.language in checker.adapter.languages else []
     scored = zip(windows, checker.scorer(windows), strict=True)
     sentences = [
         scores.between(each.start, each.end) for window, scores in scored for each in window.sentences

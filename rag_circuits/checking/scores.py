@@ -72,7 +72,7 @@ def _batches(inputs: dict[int, WindowTokens], room: int) -> Iterator[list[int]]:
         yield batch
 
 
-@lru_cache(maxsize=2)  # the shipped adapter, and a team's own
+@lru_cache(maxsize=3)  # the two shipped adapters, and a team's own
 def _loaded(adapter: Adapter, device: torch.device) -> Encoder:
     with torch.random.fork_rng(devices=[]):  # a new encoder draws weights, which the adapter's replace
         encoder = Encoder(adapter.base, fastest_dtype(device))

@@ -6,13 +6,16 @@
 __all__ = ['facts_for', 'is_name', 'has_words', 'with_evidence']
 
 # %% ../../nbs/api/checking/spans.ipynb #9a74351d
+from collections.abc import Callable
 from dataclasses import replace
 
+from .evidence import letter_groups
 from .reading import Reading
 from .windows import Sentence
 from ..core.findings import Span
 from ..language.facts import Fact
 from ..language.matching import among, beyond, key_words
+from ..language.numbers import numbers_in, values_in
 from ..language.words import Word
 
 # %% ../../nbs/api/checking/spans.ipynb #591d1fa6
@@ -26,6 +29,7 @@ def facts_for(reading: Reading, sentence: Sentence, span: Span) -> list[Fact]:
 # %% ../../nbs/api/checking/spans.ipynb #fa4a328f
 _MOST = 0.7
 _ENOUGH_PLAIN_WORDS = 3
+_ENOUGH_GROUPS = 8  # about two words, or nine Chinese characters
 
 
 def is_name(word: Word) -> bool:
@@ -39,24 +43,41 @@ def has_words(fact: Fact, words: list[Word]) -> bool:
     return not any(word.value for word in missing) and len(missing) <= (1 - _MOST) * len(words)
 
 
-def _taken_from(reading: Reading, sentence: Sentence, wrong: list[Word], evidence: Fact) -> int | None:
-    if len(wrong) < _ENOUGH_PLAIN_WORDS and not any(word.value or is_name(word) for word in wrong):
-        return None
+def _has_groups(fact: Fact, wrong: str) -> bool:
+    values = values_in([fact.text])
+    if not all(number.readings & values for number in numbers_in(wrong)):
+        return False
+    groups = {group for group in letter_groups(wrong) if not group.strip().isdecimal()}
+    return len(groups & letter_groups(fact.text)) >= _MOST * len(groups)
+
+
+def _finder(reading: Reading, span: Span) -> tuple[Callable[[Fact], bool], bool]:
+    "A test of whether a fact has a span's wrong words, and whether they are enough to show their source."
+    if reading.language != "en":
+        is_new = bool(letter_groups(span.text) - letter_groups(reading.question))
+        is_telling = bool(numbers_in(span.text)) or len(letter_groups(span.text)) >= _ENOUGH_GROUPS
+        return (lambda fact: is_new and _has_groups(fact, span.text)), is_telling
+    wrong = beyond(key_words(span.text), key_words(reading.question))
+    is_telling = len(wrong) >= _ENOUGH_PLAIN_WORDS or any(word.value or is_name(word) for word in wrong)
+    return (lambda fact: bool(wrong) and has_words(fact, wrong)), is_telling
+
+
+def _taken_from(
+    reading: Reading, sentence: Sentence, has_them: Callable[[Fact], bool], evidence: Fact
+) -> int | None:
     nearest = reading.index.ranked({sentence.text: 1.0})
-    holders = [fact.passage for fact in nearest if reading.evidence(fact) and has_words(fact, wrong)]
+    holders = [fact.passage for fact in nearest if reading.evidence(fact) and has_them(fact)]
     return holders[0] if holders and evidence.passage not in holders else None
 
 
 def with_evidence(reading: Reading, sentence: Sentence, span: Span, evidence: Fact | None = None) -> Span:
     "A span with its evidence, which is looked for unless given. Words from elsewhere are contradicted."
-    wrong = beyond(key_words(span.text), key_words(reading.question))
+    has_them, is_telling = _finder(reading, span)
     if evidence is None:
-        others = (
-            fact for fact in facts_for(reading, sentence, span) if not (wrong and has_words(fact, wrong))
-        )
+        others = (fact for fact in facts_for(reading, sentence, span) if not has_them(fact))
         evidence = next(others, None)
     if evidence is None:
         return span
-    source = _taken_from(reading, sentence, wrong, evidence)
+    source = _taken_from(reading, sentence, has_them, evidence) if is_telling else None
     kind = span.kind if source is None else "contradicted"
     return replace(span, kind=kind, evidence=reading.evidence(evidence), taken_from=source)

@@ -24,7 +24,7 @@ from ..core.resources import Arrays, read_arrays, write_arrays
 from ..runs.executors import chunked
 
 # %% ../../nbs/api/checking/training.ipynb #216ff23e
-_WINDOW_WEIGHT = 0.15
+_WINDOW_WEIGHT = 0.15  # small, since the tokens' labels already say as much
 _WHOLE_LABEL_WEIGHT = 0.5  # more, since the window's label is then all that is known
 _OFF_QUESTION_WEIGHT = 0.15
 _TYPICAL_WEIGHT = 100.0  # of a window's tokens together

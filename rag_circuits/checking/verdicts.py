@@ -18,18 +18,17 @@ from .adapters import Calibration
 from .addresses import unknown_addresses
 from .calculations import NewValue
 from .labels import WRONG, Label
-from .reading import Reading, is_foreign
+from .reading import Reading
 from .scores import Scores
 from .windows import Sentence
 from rag_circuits.core.findings import (
     CLAIMS_NOTHING,
-    NOT_ENGLISH,
     NOT_RECOMPUTED,
     VERDICTS,
     Judged,
     Span,
 )
-from ..language.languages import is_english
+from ..language.languages import HAN, is_english, without_chinese
 from ..language.words import read_words
 
 # %% ../../nbs/api/checking/verdicts.ipynb #b410995c
@@ -107,12 +106,23 @@ _SHARE_OF_RISKIEST = 0.5
 _LONGEST_GAP = 2
 
 
-def _spans(answer: str, sentence: Sentence, scores: Scores, log_odds: NDArray[np.float32]) -> Iterator[Span]:
-    words = [
-        (sentence.places[word.start()], sentence.places[word.end() - 1] + 1)
-        for word in _WORD.finditer(sentence.text)
-        if any(map(str.isalnum, word[0]))
-    ] or [(sentence.places[0], sentence.places[-1] + 1)]
+def _word_places(sentence: Sentence, language: str) -> list[tuple[int, int]]:
+    "Where each word of a sentence stands in the answer."
+    if language == "zh":
+        words = [*HAN.finditer(sentence.text), *_WORD.finditer(without_chinese(sentence.text))]
+    else:
+        words = [*_WORD.finditer(sentence.text)]
+    places = sentence.places
+    return sorted(
+        (places[word.start()], places[word.end() - 1] + 1) for word in words if any(map(str.isalnum, word[0]))
+    )
+
+
+def _spans(
+    reading: Reading, sentence: Sentence, scores: Scores, log_odds: NDArray[np.float32]
+) -> Iterator[Span]:
+    answer = reading.answer
+    words = _word_places(sentence, reading.language) or [(sentence.places[0], sentence.places[-1] + 1)]
     risks = np.array([expit(log_odds[scores.overlapping(*word)].max(initial=-np.inf)) for word in words])
     marked = np.flatnonzero(risks >= _SHARE_OF_RISKIEST * risks.max())
     for run in np.split(marked, np.flatnonzero(np.diff(marked) > _LONGEST_GAP + 1) + 1):
@@ -136,7 +146,7 @@ class Ruling:
     @property
     def judged(self) -> Judged:
         sentence = self.sentence
-        return Judged(sentence.start, sentence.end, self.verdict, self.risk, sentence.text, self.note)
+        return Judged(sentence.start, sentence.end, self.verdict, self.risk, sentence.shown, self.note)
 
 
 def whole_span(answer: str, sentence: Sentence, kind: str) -> Span:
@@ -168,7 +178,7 @@ def rule_on(
         risk = max(risk, _CERTAIN)
     if encoder_risk >= calibration.threshold:
         exact = tuple(spans)
-        marked = _spans(answer, sentence, scores, log_odds)
+        marked = _spans(reading, sentence, scores, log_odds)
         spans += [
             span
             for span in marked
@@ -178,8 +188,6 @@ def rule_on(
 
     if spans:
         return Ruling(sentence, worst(span.kind for span in spans), risk, spans=tuple(spans))
-    if is_foreign(sentence):
-        return Ruling(sentence, "unchecked", risk, NOT_ENGLISH)
     if arithmetic.unsettled:
         return Ruling(sentence, "unchecked", risk, NOT_RECOMPUTED)
     if role == Label.ASIDE:
@@ -198,6 +206,6 @@ def answer_verdict(sentences: Iterable[Judged]) -> str:
     verdict = worst(sentence.verdict for sentence in counted)
     if verdict == "supported" and counted[0].verdict == "refused":
         remarks = " ".join(sentence.text for sentence in counted if sentence.verdict == "supported")
-        if not any(word.value and word.content for word in read_words(remarks)):
+        if not any(word.value and word.content for word in read_words(without_chinese(remarks))):
             return "refused"
     return verdict

@@ -59,7 +59,7 @@ _JOINERS = frozenset(["of", "de", "la", "van", "von", "der", "del", "da", "du", 
 
 
 def _can_start_name(word: str) -> bool:
-    if word in _JOINERS or word in "AI":
+    if word in _JOINERS or word in ("A", "I"):
         return False
     return bool(content_words(word)) or word.isupper()
 

@@ -37,13 +37,7 @@ WRONG = ("contradicted", "unsupported")
         (CARS, "<think>Perhaps 500 cars?</think>The ferry takes 90 cars.", ["supported"], None, None),
         ("When does it sail?", "I can't find the timetable in the documents.", ["refused"], None, None),
         ("When does it sail?", "I don't know.", ["refused"], None, None),
-        (
-            "Wie groß ist die Fähre?",
-            "Die Fähre nimmt sechzig Autos und viele Gäste mit.",
-            ["unchecked"],
-            None,
-            None,
-        ),
+        ("Quanto è grande?", "Il traghetto porta sessanta auto e molti ospiti.", ["unchecked"], None, None),
     ],
 )
 def test_verdicts_and_wrong_words(question, answer, verdicts, wrong, expected):

@@ -33,6 +33,9 @@ def test_passages_conflict_only_about_the_same_subject(other, disagree):
         (("Interns", "Managers"), "How much leave do interns carry over?", False),
         (("Leave, v2", "Leave, v3"), "How much leave carries over under v2?", False),
         (("Leave (updated May 2025)", "Leave (2022, archived)"), "How much leave carries over?", True),
+        (("Leave policy", "Leave (superseded)"), "How much leave carries over?", True),
+        (("Leave: UK", "Leave: Germany (archived)"), "How much leave carries over?", False),
+        (("Leave: Old Town office", "Leave: Harbour office"), "How much leave carries over?", False),
         (("Handbook", "FAQ, 2021"), "How much leave carries over?", True),
         (("Boarding", "House sitting"), "How much leave carries over?", False),
     ],
@@ -56,8 +59,11 @@ def test_chunks_that_differ_in_scope_do_not_conflict(titles, question, disagree)
             Passage("", metadata={"updated_at": "2025-03-01"}),
             Passage("", metadata={"updated_at": "2025-11-01"}),
         ),
+        (Passage("", "Limits (retired)"), Passage("", "Limits")),
+        (Passage("", "Limits, discontinued"), Passage("", "Limits")),
+        (Passage("", source="pricing-old.md"), Passage("", source="pricing.md")),
         (Passage("Archived: it is 30 days."), Passage("It is 14 days.")),
     ],
 )
 def test_the_older_passage(old, new):
-    assert (older(old, new), older(new, old), older(new, new)) == (0, 1, None)
+    assert (older(old, new, entail), older(new, old, entail), older(new, new, entail)) == (0, 1, None)

@@ -11,7 +11,7 @@ from transformers import DebertaV2Config, DebertaV2ForSequenceClassification
 
 from rag_circuits.checking import training
 from rag_circuits.checking.adapters import ENGLISH_BASE, Base, shipped_adapter
-from rag_circuits.checking.encoder import Encoder, tokenized
+from rag_circuits.checking.encoder import Encoder, WindowTokens, tokenized
 from rag_circuits.checking.fitted import Labelled, fit_checker
 from rag_circuits.checking.labels import Label
 from rag_circuits.checking.lessons import lessons_of
@@ -20,7 +20,13 @@ from rag_circuits.checking.team_labels import with_label
 from rag_circuits.core.errors import InputError
 from rag_circuits.core.example import Example, Passage
 from rag_circuits.core.resources import bundled
-from rag_circuits.datasets.knowledge_bases import Question, answered, load_questions
+from rag_circuits.datasets.knowledge_bases import (
+    ENGLISH_BATCHES,
+    OTHER_BATCHES,
+    Question,
+    answered,
+    load_questions,
+)
 from rag_circuits.models.hub import load_tokenizer
 
 EXAMPLE = Example("1", "What do 3 passes cost?", (Passage("A pass costs £2. It lasts a day."),), "It floods.")
@@ -30,8 +36,9 @@ QUESTION = Question(
 
 
 def test_every_question_is_read_and_no_knowledge_base_is_in_both_splits():
-    train = load_questions("train")
-    development = load_questions("development")
+    batches = ENGLISH_BATCHES + "".join(OTHER_BATCHES)
+    train = load_questions("train", batches)
+    development = load_questions("development", batches)
     files = bundled("data/knowledge_bases").glob("*.txt")
     assert len(train) + len(development) == sum(file.read_text("utf-8").count("\n? ") for file in files)
     assert not {each.example.group for each in train} & {each.example.group for each in development}
@@ -56,6 +63,16 @@ def test_each_word_gets_its_label():
         "say": [Label.DECLINING],
         "tea": [Label.UNSUPPORTED],
     }
+
+
+@pytest.mark.parametrize("wrong", [False, True])
+def test_an_answer_that_is_labelled_as_a_whole_teaches_its_riskiest_words(wrong):
+    about = {"wrong": wrong, "spans": None if wrong else []}
+    [lesson] = lessons_of(replace(EXAMPLE, metadata=about), room=100)
+    tokens = WindowTokens([], slice(0, 2), [(0, 2), (2, 10)])
+    outputs = torch.zeros(2, len(Label) + 1, requires_grad=True)
+    training.loss_of(outputs, lesson, tokens).backward()
+    assert bool(outputs.grad[:, Label.CONTRADICTED].sum() < -0.01) is wrong
 
 
 @pytest.fixture(scope="module")

@@ -4,7 +4,7 @@ import pytest
 
 from rag_circuits.checking.checker import windows_of
 from rag_circuits.checking.reading import read_answer
-from rag_circuits.checking.windows import ANSWER_ROOM, EVIDENCE_ROOM
+from rag_circuits.checking.windows import ANSWER_ROOM, EVIDENCE_ROOM, sentences_in
 from rag_circuits.core.example import Example, Passage, Turn
 from rag_circuits.language.facts import size_of
 
@@ -28,6 +28,19 @@ def test_every_word_is_read_once_at_its_own_place(joint):
             at < 0 or letter == " " or answer[at] == letter
             for letter, at in zip(window.text, window.places, strict=True)
         )
+
+
+@pytest.mark.parametrize(
+    ("answer", "shown"),
+    [
+        ("It takes 90 cars [1], or 4 buses (source 2).", "It takes 90 cars, or 4 buses."),
+        ("It runs on [1] .NET [1, 2]!", "It runs on .NET!"),
+        ("**Prix** : 9 € !", "Prix : 9 € !"),
+    ],
+)
+def test_a_removed_citation_leaves_no_space_before_a_stop(answer, shown):
+    [sentence] = sentences_in(answer)
+    assert sentence.shown == shown
 
 
 def test_a_huge_context_gives_the_rule_its_sibling_its_titles_and_its_exception():

@@ -81,6 +81,7 @@ def test_ircot_searches_with_the_models_own_sentence():
     [
         ("Who is the spouse of Ines J. Marlow?", ["Ines J Marlow"]),
         ("In 1994 I left the University of Leeds, and the US.", ["University of Leeds", "US"]),
+        ("A grant went to the AI Safety Institute.", ["AI Safety Institute"]),
         ("who wrote it", []),
     ],
 )
