@@ -123,7 +123,7 @@ def _drafted(parts: Sequence[_Part]) -> dict[_Part, _Draft]:
     return drafts
 
 # %% ../../nbs/api/checking/checker.ipynb #32513bd2
-_UNREAD_RISK = 0.5
+_UNREAD_RISK = 0.5  # nothing is known either way
 
 
 def _why_unread(language: str, adapter: Adapter | None) -> str:

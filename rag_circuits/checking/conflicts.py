@@ -9,7 +9,7 @@ __all__ = ['find_conflict']
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from .editions import edition_of, old_phrases, older, own_phrases, undated
+from .editions import age_remarks, edition_of, older, undated
 from .reading import Reading
 from ..core.example import Passage
 from ..core.findings import Conflict
@@ -33,19 +33,14 @@ def _scope(label: str) -> set[str]:
     return {word.term for word in read_words(undated(label)) if word.content or len(word.text) == 1}
 
 
-def _ageless_scope(label: str, other: str, entails: Entails) -> set[str]:
-    old = old_phrases(own_phrases(label, other), entails)
-    return _scope(label) - _scope(" ".join(old))
-
-
 def _differ_in_scope(reading: Reading, source: Fact, other: Fact, entails: Entails) -> bool:
     our_label = _heading(source)
     their_label = _heading(other)
     ours = _scope(our_label)
     theirs = _scope(their_label)
     if ours - theirs and theirs - ours:  # only then can the model's word change the outcome
-        ours = _ageless_scope(our_label, their_label, entails)
-        theirs = _ageless_scope(their_label, our_label, entails)
+        ours -= _scope(" ".join(age_remarks(our_label, their_label, entails)))
+        theirs -= _scope(" ".join(age_remarks(their_label, our_label, entails)))
 
     asked = {word.term for word in read_words(reading.question)}
     passages = [reading.passages[fact.passage] for fact in (source, other)]
@@ -59,7 +54,7 @@ def _differ_in_scope(reading: Reading, source: Fact, other: Fact, entails: Entai
     return len(versions) > 1 and bool(asked_version)
 
 # %% ../../nbs/api/checking/conflicts.ipynb #fedee8c9
-_SHARED = 0.66
+_SHARED = 0.66  # of the words that are spoken of
 _SHORT_SWAP = 3  # words
 
 

@@ -65,7 +65,7 @@ def tokenized(window: Window, tokenizer: Any) -> WindowTokens:
     return WindowTokens([*before, *answer, separator], positions, encoded.encodings[-1].offsets)
 
 # %% ../../nbs/api/checking/encoder.ipynb #4fd89e8b
-_RANK = 16
+_RANK = 16  # it keeps an adapter to a few megabytes
 
 
 class Encoder(nn.Module):

@@ -22,7 +22,7 @@ from ..core.findings import BY_THE_JUDGE, CLAIMS_NOTHING, NOT_SUPPORTED, Check, 
 from ..models.chat import Chat, Reply, Request, ask
 
 # %% ../../nbs/api/checking/judge.ipynb #516c755d
-_LEAST_DOUBT = 0.05
+_LEAST_DOUBT = 0.05  # a surer verdict is not worth a request
 
 
 def doubt(sentence: Judged) -> float:
@@ -56,7 +56,7 @@ def _request(reading: Reading, number: int) -> Request:
     return Request((("system", _SYSTEM), ("user", json.dumps(case, ensure_ascii=False))), tokens=6)
 
 # %% ../../nbs/api/checking/judge.ipynb #1a012824
-_TRUST = 0.9
+_TRUST = 0.9  # the chance that we give the judge of being right
 
 
 def _overruled(reading: Reading, check: Check, number: int, verdict: str) -> Check:

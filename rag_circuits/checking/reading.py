@@ -20,7 +20,7 @@ from ..language.languages import language_beside, language_within
 from ..language.words import Word, read_words
 
 # %% ../../nbs/api/checking/reading.ipynb #51eafb76
-_SHARED_TERMS = 3
+_SHARED_TERMS = 3  # fewer are shared by chance
 
 
 def _as_sent(passage: Passage, sent: Passage) -> Passage:

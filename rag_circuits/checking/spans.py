@@ -27,7 +27,7 @@ def facts_for(reading: Reading, sentence: Sentence, span: Span) -> list[Fact]:
     return [fact for fact in ranked if reading.evidence(fact)]
 
 # %% ../../nbs/api/checking/spans.ipynb #fa4a328f
-_MOST = 0.7
+_MOST = 0.7  # the share of the wrong words that a fact must have
 _ENOUGH_PLAIN_WORDS = 3
 _ENOUGH_GROUPS = 8  # about two words, or nine Chinese characters
 

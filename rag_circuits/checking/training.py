@@ -65,7 +65,7 @@ def loss_of(outputs: Tensor, lesson: Lesson, tokens: WindowTokens) -> Tensor:
 
 # %% ../../nbs/api/checking/training.ipynb #55eae0bf
 BATCH = 4
-_POOL = 16 * BATCH
+_POOL = 16 * BATCH  # lessons that are sorted by length together
 _Batch = list[tuple[Lesson, WindowTokens]]
 
 
@@ -81,7 +81,7 @@ def _batches(lessons: Iterable[Lesson], tokenizer: Any) -> Iterator[_Batch]:
 # %% ../../nbs/api/checking/training.ipynb #2b2075aa
 _ADAPTER_RATE = 4e-4
 _HEAD_RATE = 6e-4
-_WARM_UP = 12
+_WARM_UP = 12  # steps
 _COOLING_SHARE = 0.4
 
 

@@ -22,8 +22,8 @@ from ..models.hub import MULTILINGUAL_ENCODER, cache_first, first_line
 
 # %% ../../nbs/api/checking/translations.ipynb #5ae477e3
 _RELATED = 0.4  # the cosine from which a fact is about what a sentence says
-_FOR_A_SENTENCE = 2
-_FOR_A_WINDOW = 6
+_FOR_A_SENTENCE = 2  # facts: a rule and its sibling
+_FOR_A_WINDOW = 6  # facts, so that room is left for those that words choose
 
 
 @cache

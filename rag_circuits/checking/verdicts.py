@@ -33,8 +33,8 @@ from ..language.words import read_words
 
 # %% ../../nbs/api/checking/verdicts.ipynb #b410995c
 _FAIR_CHANCE = 0.25  # of being a calculation, against being wrong
-_RECOMPUTED_RISK = 0.15
-_UNSETTLED_RISK = 0.45
+_RECOMPUTED_RISK = 0.15  # its inputs may be the wrong ones
+_UNSETTLED_RISK = 0.45  # nearly even odds
 _CERTAIN = 0.99
 
 
@@ -72,8 +72,8 @@ def _arithmetic(scores: Scores, values: Sequence[NewValue]) -> _Arithmetic:
 
 # %% ../../nbs/api/checking/verdicts.ipynb #9a5697b1
 _NO_RISK = float(logit(0.001))
-_UNCLAIMED_SHARE = 0.65
-_DECLINING_SHARE = 0.2
+_UNCLAIMED_SHARE = 0.65  # of refusals and asides, from which a sentence claims nothing
+_DECLINING_SHARE = 0.2  # low, since a refusal is often wrapped in apologies
 
 
 def sentence_score(log_odds: NDArray[np.float32]) -> float:

@@ -20,7 +20,7 @@ _OTHER_SCRIPT = regex.compile(r"[\p{L}--\p{Latin}]", regex.V1)
 _PLAIN_WORD = regex.compile(r"(?<![\w`/.\"=-])(?:^\W*\p{Lu})?\p{Ll}[\p{Ll}']*(?![\w`/(=-])")
 _ENOUGH = 2000  # characters
 _NO_IDEA = 0.15  # the likeliest language has less than this, where the text is no language at all
-_FAR_LIKELIER = 20
+_FAR_LIKELIER = 20  # times
 
 
 @cache
@@ -50,7 +50,7 @@ def is_english(text: str) -> bool:
 LANGUAGE_NAMES = {"en": "English", "de": "German", "es": "Spanish", "fr": "French", "zh": "Chinese"}
 HAN = regex.compile(r"\p{Han}")
 _KANA_OR_HANGUL = regex.compile(r"[\p{Hiragana}\p{Katakana}\p{Hangul}]")
-_COMMON_LANGUAGE_WEIGHT = 4
+_COMMON_LANGUAGE_WEIGHT = 4  # a neighbour must be this many times as likely
 
 
 def _is_chinese(text: str) -> bool:

@@ -36,6 +36,8 @@ def test_passages_conflict_only_about_the_same_subject(other, disagree):
         (("Leave policy", "Leave (superseded)"), "How much leave carries over?", True),
         (("Leave: UK", "Leave: Germany (archived)"), "How much leave carries over?", False),
         (("Leave: Old Town office", "Leave: Harbour office"), "How much leave carries over?", False),
+        (("Leave (new)", "Leave (old)"), "How much leave carries over?", True),
+        (("Parental leave", "Retirement leave"), "How much leave carries over?", False),
         (("Handbook", "FAQ, 2021"), "How much leave carries over?", True),
         (("Boarding", "House sitting"), "How much leave carries over?", False),
     ],
