@@ -7,7 +7,8 @@ import rag_circuits as rc
 
 
 def test_importing_the_package_loads_no_torch():
-    code = "import sys, rag_circuits as rc; rc.Example, rc.Passage, dir(rc); print('torch' in sys.modules)"
+    names = "rc.Example, rc.Explanation, rc.Passage, dir(rc)"
+    code = f"import sys, rag_circuits as rc; {names}; print('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "False"
 
 

@@ -8,7 +8,6 @@ __all__ = ['answer_key', 'responses', 'closed_book', 'CachedAnswer', 'cached_tra
 # %% ../../nbs/api/explainer/cache.ipynb #a486cc3e
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
-from functools import cached_property
 from typing import Any
 
 from ..core.credit import AnswerSources, Credit
@@ -86,6 +85,7 @@ def responses(
         yield number, response
 
 # %% ../../nbs/api/explainer/cache.ipynb #82e2a433
+_CLOSED_BOOK_TOKENS = 12  # enough for a name or a date
 _SYSTEM = "Answer the question from what you know. Give the answer alone, in as few words as possible."
 _TURNS = (
     Turn("user", "Question: Which planet is the largest?"),
@@ -98,7 +98,7 @@ _TURNS = (
 def closed_book(model: Model, example: Example) -> str | None:
     "The model's answer to a question without its passages, or None if it can't be asked."
     asked = Example("", example.question, system=_SYSTEM, history=_TURNS + example.history)
-    [(_, response)] = responses(model, [asked], Style(answer_tokens=12))
+    [(_, response)] = responses(model, [asked], Style(answer_tokens=_CLOSED_BOOK_TOKENS))
     return response.answer if isinstance(response, Response) else None
 
 # %% ../../nbs/api/explainer/cache.ipynb #545287d9
@@ -136,6 +136,7 @@ class CachedAnswer:
         # These two may lend the first parts of its prompt.
         self._near = near
         self._opening = opening
+        self._predictions: Predictions | None = None
 
     def _recorded(self, *, whole: bool = False) -> Tape:
         whole |= not self.model.tested
@@ -145,15 +146,17 @@ class CachedAnswer:
         self._near = None
         return self.tape
 
-    @cached_property
-    def _predictions(self) -> Predictions:
-        return predict(self._recorded(), self.prompt)
+    def _predict(self) -> Predictions:
+        "Run the pass without the passages, unless that is done already."
+        if self._predictions is None:
+            self._predictions = predict(self._recorded(), self.prompt)
+        return self._predictions
 
     def signals(self, *, every_layer: bool = False, heads: bool = True) -> Signals:
         "What the model shows at each token of the response. They are large, and are not saved."
         tape = self._recorded()
         check_tape(self.model, tape)
-        return token_signals(tape, self.prompt, self._predictions, every_layer=every_layer, heads=heads)
+        return token_signals(tape, self.prompt, self._predict(), every_layer=every_layer, heads=heads)
 
     def trace(self, method: Method, *, keep_unpruned: bool = False, **options: Any) -> Trace:
         "The trace by `method`. The `options` are those of `tracing.trace.trace`."
@@ -174,7 +177,7 @@ class CachedAnswer:
             return loaded
 
         tape = None if method.cut_passages else self._recorded(whole=True)
-        shared = self._predictions if tape and method.target == "grounded" else None
+        shared = self._predict() if tape and method.target == "grounded" else None
         traced = trace(self.model, replace(self.response, tape=tape), method, predictions=shared, **options)
         if not (keep_unpruned and method.graph == "feature"):  # too large to be worth keeping
             graph = traced.unpruned if keep_unpruned else traced.graph

@@ -17,10 +17,10 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from ..core.findings import CAUSES
-from .style import figure_style
+from .style import figure_style, model_name
 from ..stats.bootstrap import Estimate, average, bootstrap, paired_difference, proportion
 from ..stats.calibration import calibration_error
-from ..stats.contrast import auroc, auroc_difference
+from ..stats.contrast import auroc, auroc_difference, auroc_within_kinds
 
 # %% ../../nbs/api/report/detection.ipynb #197cb8c7
 def _by_dataset(scores: pd.DataFrame, estimate: Callable[[pd.DataFrame], Estimate]) -> dict[str, Estimate]:
@@ -148,15 +148,8 @@ def flag_rates(rows: pd.DataFrame) -> dict[str, Estimate]:
 
 def auroc_within(rows: pd.DataFrame, column: str) -> Estimate:
     "The checker's AUROC over the pairs of a wrong and a right answer that share a value of `column`."
-
-    def share_in_order(risk: np.ndarray, wrong: np.ndarray, kind: np.ndarray) -> float:
-        same_kind = kind[:, None] == kind
-        pairs = (wrong[:, None] > wrong) & same_kind
-        order = (np.sign(risk[:, None] - risk) + 1) / 2  # 1 if the first is riskier, 0.5 for a tie, else 0
-        return float(order[pairs].mean()) if pairs.any() else np.nan
-
     kinds = pd.factorize(rows[column])[0]
-    return bootstrap(share_in_order, rows["checker"], rows["wrong"], kinds, groups=rows["group"])
+    return auroc_within_kinds(rows["checker"], rows["wrong"], kinds, groups=rows["group"])
 
 # %% ../../nbs/api/report/detection.ipynb #cc2dadf5
 def confusion(rows: pd.DataFrame, column: str) -> pd.DataFrame:
@@ -189,18 +182,17 @@ def _draw_confusion(axes: Axes, counts: pd.DataFrame) -> None:
 def draw_confusions(rows: pd.DataFrame, truth: str) -> Figure:
     "Draw the confusion matrices with and without a gold answer. `truth` labels the vertical axis."
     columns = {"with a gold answer": "cause", "without one": "cause_without_gold"}
-    height = 2.2 + 0.27 * rows["truth"].nunique()
+    height = 2.4 + 0.27 * rows["truth"].nunique()
     with figure_style():
-        figure, panels = plt.subplots(1, 2, figsize=(9, height), sharey=True, layout="constrained")
+        figure, panels = plt.subplots(1, 2, figsize=(8, height), sharey=True, layout="constrained")
         for axes, (title, column) in zip(panels, columns.items(), strict=True):
             counts = confusion(rows, column)
             _draw_confusion(axes, counts)
             ylabel = truth if axes is panels[0] else ""
             axes.set(title=title, xlabel="diagnosis", ylabel=ylabel)
-            axes.set_xticks(axes.get_xticks(), counts.columns, rotation=40, ha="right")
+            axes.set_xticks(axes.get_xticks(), counts.columns, rotation=90)
 
-        model = rows["model"].iloc[0].split("/")[-1]
-        figure.suptitle(f"{model}, N = {len(rows)}")
+        figure.suptitle(f"{model_name(rows)}, N = {len(rows)}")
     return figure
 
 # %% ../../nbs/api/report/detection.ipynb #192c3220

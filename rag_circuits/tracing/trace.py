@@ -31,6 +31,7 @@ from .direct import DirectGraph
 from .feature import StrongestUnits, feature_graph, feature_graph_by_influence
 from .flow import FlowGraph, ResponseFlow
 from .method import Method
+from .promotion import with_promotions
 from rag_circuits.tracing.targets import (
     Predictions,
     Target,
@@ -155,6 +156,10 @@ def finish_graph(unpruned: Graph, method: Method) -> Graph:
     return graph.with_info(**asdict(method))
 
 # %% ../../nbs/api/tracing/trace.ipynb #1aa7e8ed
+_FLOAT32_TOLERANCE = 1e-3  # of the credit that was moved
+_COARSE_TOLERANCE = 0.1  # for other number types, which round far more
+
+
 def check_tape(model: Model, tape: Tape) -> None:
     "For an architecture that we have not tested, require our forward pass to equal Hugging Face's."
     if not model.tested:
@@ -168,7 +173,7 @@ def _check(model: Model, tape: Tape, credit: Credit) -> None:
     check_tape(model, tape)
     parts = (credit.embedding, credit.bias, credit.error)
     moved = sum(float(np.abs(part).sum()) for part in parts)
-    tolerance = 1e-3 if tape.network.dtype == torch.float32 else 0.1
+    tolerance = _FLOAT32_TOLERANCE if tape.network.dtype == torch.float32 else _COARSE_TOLERANCE
     total = credit.tokens.sum()
     adds_up = abs(total - credit.target) <= max(moved, 1.0) * tolerance  # false for a NaN too
     if not adds_up:
@@ -293,6 +298,8 @@ def trace(
     # Build the graph, and prune it.
     info = _graph_info(model, method, transcoders, span)
     unpruned = replace(build(), prompt=prompt).with_info(**info)
+    if method.view == "unit" and model.tokenizer is not None:
+        unpruned = with_promotions(unpruned, model, transcoders)
     sources = _sources(flow, target, credit, by_token, by_sentence)
     graph = finish_graph(unpruned, method)
     return Trace(credit, graph, unpruned, float(asked.log_probs.sum()), sources)
