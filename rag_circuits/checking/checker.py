@@ -192,7 +192,7 @@ class Checker:
 
     def _parts(self, reading: Reading) -> tuple[list[_Part], dict[str, str]]:
         "An answer's parts, with any whole English one first, and a note for each language that has none."
-        parts = []
+        parts: list[_Part] = []
         notes = {}
         for language in dict.fromkeys(reading.languages):
             adapter = self.adapter_for(language)
