@@ -65,8 +65,9 @@ class Adapter:
     aurocs: Mapping[str, float] = field(default_factory=dict)  # by language, where it was measured
 
     def is_trusted_in(self, language: str) -> bool:
-        "Whether it was trained for a language, and did not fail its test there."
-        return language in self.languages and self.aurocs.get(language, LEAST_AUROC) >= LEAST_AUROC
+        "Whether it was trained for a language, and that is English or one where it passed its test."
+        has_passed = self.aurocs.get(language, 0) >= LEAST_AUROC
+        return language in self.languages and (language == "en" or has_passed)
 
     @cached_property
     def weights_digest(self) -> str:

@@ -130,6 +130,8 @@ def _why_unread(language: str, adapter: Adapter | None) -> str:
     if adapter is None:
         return OTHER_LANGUAGE
     name = LANGUAGE_NAMES.get(language, language)
+    if language not in adapter.aurocs:
+        return f"it is in {name}, where the checker has not been tested"
     auroc = math.floor(100 * adapter.aurocs[language]) / 100  # rounding up could show it as enough
     return f"it is in {name}, where the checker's AUROC is {auroc:.2f}, and a verdict needs {LEAST_AUROC}"
 

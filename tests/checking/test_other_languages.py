@@ -20,7 +20,7 @@ from rag_circuits.checking.scores import Scorer, Scores
 from rag_circuits.core.example import Example, Passage
 from rag_circuits.core.findings import NOT_RECOMPUTED, OTHER_LANGUAGE
 from rag_circuits.datasets.knowledge_bases import Question, answered
-from rag_circuits.study.results import load_results
+from rag_circuits.study.results import has_results, load_results
 from rag_circuits.study.verdicts import with_aurocs
 
 AUROCS = {"de": 0.8, "es": 0.75, "fr": 0.7499, "zh": 0.9}
@@ -170,11 +170,19 @@ def test_the_labels_of_a_german_lesson():
     assert labels == [[Label.SUPPORTED], [Label.CALCULATED]]
 
 
-def test_the_shipped_adapters_languages_follow_from_the_committed_rows(tmp_path):
+def test_the_shipped_adapters_languages_follow_from_the_committed_rows():
     adapter = multilingual_adapter()
-    rows = load_results("", "languages_test")
-    assert rows.attrs["languages_test"]["checker"] == adapter.digest
-    assert adapter.aurocs == pytest.approx(with_aurocs(adapter, rows).aurocs)
+    measured = {}
+    if has_results("", "languages_test"):
+        rows = load_results("", "languages_test")
+        assert rows.attrs["languages_test"]["checker"] == adapter.digest
+        measured = with_aurocs(adapter, rows).aurocs
+    assert adapter.aurocs == pytest.approx(measured)
+
+
+def test_only_a_language_that_passed_its_test_gets_verdicts(tmp_path):
     MULTILINGUAL.save(tmp_path / "adapter")
     loaded = Adapter.load(tmp_path / "adapter")
     assert [code for code in ("en", *AUROCS) if loaded.is_trusted_in(code)] == ["de", "es", "zh"]
+    [untested] = Checker(replace(loaded, aurocs={}))([reading(ASKED, GERMAN, GERMAN)])
+    assert untested.verdict == "unchecked" and "not been tested" in untested.sentences[0].note
