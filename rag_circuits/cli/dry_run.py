@@ -23,6 +23,7 @@ from ..models.prompts import build_prompt
 
 # %% ../../nbs/api/cli/dry_run.ipynb #3c18e61a
 _TRACE = 1.3  # forward passes, to record one and run it backward
+_CIRCUIT = 0.6  # forward passes: about two, for the third of answers that may have wrong words
 _QUESTION = 40  # tokens of the question without its passages
 _DECODING = 4  # a token that is generated costs as much as this many that are read
 _SHORT_ANSWER = 6  # tokens, under the built-in prompt that asks for a few words
@@ -53,7 +54,7 @@ def _model_passes(record: Example, prompt: Prompt, settings: Settings) -> int:
     passes = whole + _DECODING * written
     if settings.trace == "none":
         return passes
-    passes += answered if settings.fast else round(_TRACE * whole)  # `--fast` follows the answer alone
+    passes += answered if settings.fast else round((_TRACE + _CIRCUIT) * whole)  # `--fast`: the answer alone
     passes += 2 * answered + _QUESTION
     if settings.verify:
         from_passages = whole - min(prompt.positions(Region.PASSAGE), default=0)
@@ -70,6 +71,14 @@ def _prompt(record: Example, settings: Settings, tokenizer: Any, window: int) ->
     return prompt
 
 
+def _needs_multilingual(record: Example) -> bool:
+    from rag_circuits.checking.adapters import multilingual_adapter
+    from rag_circuits.checking.reading import read_answer
+
+    languages = set(read_answer(record, record.answer or "").languages) - {"en"}
+    return any(multilingual_adapter().is_trusted_in(language) for language in languages)
+
+
 def _count(log: Path, records: Spool, settings: Settings, tokenizer: Any, window: int) -> Counter[str]:
     "Count the usable records, those with no answer, their tokens, and each model's passes."
     from rag_circuits.models.recording import opening_end
@@ -82,6 +91,7 @@ def _count(log: Path, records: Spool, settings: Settings, tokenizer: Any, window
         if isinstance(record, Failure):
             complain(record.error)
             continue
+        counts["multilingual"] = counts["multilingual"] or _needs_multilingual(record)
         written = _to_write(record, settings)
         checked = {"usable": 1, "checked": _checker_passes(record, written), "graded": bool(record.golds)}
         if not written and (settings.trace == "none" or not record.answer):
@@ -116,6 +126,7 @@ _CHECKER_WEIGHTS = 302e6  # outside its embeddings
 _CHECKER_OVERHEAD = 1.15  # its attention over relative positions, and its corrections
 _CHECKER_BYTES = 2.3e9  # in float32, while it reads a window
 _ENTAILMENT_BYTES = 0.8e9  # the model that grades against a gold answer
+_MULTILINGUAL_BYTES = 1.1e9
 _USUAL_PROMPT = 400  # tokens, to time the checker by when no prompt is built
 
 
@@ -131,7 +142,7 @@ def _download(models: list[tuple[str, str | None]]) -> str:
 
 def dry_run(args: Namespace, records: Spool, settings: Settings) -> int:
     "Print the estimates, and return 1 if any record would fail."
-    from rag_circuits.checking.adapters import ENGLISH_BASE
+    from rag_circuits.checking.adapters import ENGLISH_BASE, MULTILINGUAL_BASE
     from rag_circuits.models.generation import batch_bytes
     from rag_circuits.models.hub import ENTAILMENT_MODEL, describe_model
     from rag_circuits.models.loading import DEFAULT_MODEL, DTYPES, choose_device, require_traceable
@@ -156,6 +167,9 @@ def dry_run(args: Namespace, records: Spool, settings: Settings) -> int:
     if counts["graded"]:
         models.append((ENTAILMENT_MODEL.name, ENTAILMENT_MODEL.revision))
         checker_bytes += _ENTAILMENT_BYTES
+    if counts["multilingual"]:
+        models.append((MULTILINGUAL_BASE.name, MULTILINGUAL_BASE.revision))
+        checker_bytes += _MULTILINGUAL_BYTES
     memory = BASE_BYTES + checker_bytes * fastest_dtype(device).itemsize / 4
     if counts["prompts"]:
         models.append((name, None))

@@ -6,23 +6,18 @@
 __all__ = ['load_citecheck', 'load_memerag']
 
 # %% ../../nbs/api/datasets/other_languages.ipynb #caa7086d
-import os
 from collections.abc import Iterator
 from pathlib import Path
 
 from ..core.errors import require_choice
 from ..core.example import Example, Passage
-from .labelled import Folder, Record, examples_of, records_of
+from .conversions import Fields
+from .downloads import Folder
+from .labelled import examples_of
+from .public import records_of
 
 # %% ../../nbs/api/datasets/other_languages.ipynb #ccee315e
-def _records(name: str, folder: Folder) -> Iterator[Record]:
-    folder = folder or os.environ.get("RAG_CIRCUITS_DATA")
-    if folder and any(Path(folder).expanduser().glob(f"labelled/{name}.jsonl*")):
-        folder = Path(folder, "labelled")
-    return records_of(name, folder)
-
-
-def _example(name: str, record: Record) -> Iterator[Example]:
+def _example(name: str, record: Fields) -> Iterator[Example]:
     wrong = bool(record["bad"])
     about = {"benchmark": name, "language": record["lang"], "wrong": wrong, "spans": None if wrong else []}
     passages = tuple(map(Passage, record["passages"]))
@@ -33,10 +28,10 @@ def _example(name: str, record: Record) -> Iterator[Example]:
 def load_citecheck(split: str, folder: Folder = None) -> list[Example]:
     "CiteCheck's statements of the split `dev` or `test`, in a fixed random order."
     require_choice("split", split, ("dev", "test"))
-    records = (record for record in _records("citecheck_zh", folder) if record["split"] == split)
+    records = (record for record in records_of("citecheck_zh", folder) if record["split"] == split)
     return examples_of("CiteCheck", records, lambda record: _example("citecheck", record))
 
 
 def load_memerag(folder: Folder = None) -> list[Example]:
     "MEMERAG's answers, in a fixed random order of their questions."
-    return examples_of("MEMERAG", _records("memerag", folder), lambda record: _example("memerag", record))
+    return examples_of("MEMERAG", records_of("memerag", folder), lambda record: _example("memerag", record))

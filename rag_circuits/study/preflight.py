@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
-from ..checking.adapters import ENGLISH_BASE
+from ..checking.adapters import ENGLISH_BASE, MULTILINGUAL_BASE
 from ..core.errors import InputError, ModelError, RagCircuitsError
 from ..core.example import Example
 from ..datasets.benchmarks import BENCHMARKS, benchmark_files
@@ -100,11 +100,15 @@ def requirements_of(steps: Sequence[NotebookRun]) -> Requirements:
 
     unmixed = {name.removeprefix("mix-") for name in questions if name in DATASETS}
     benchmarks = [name for name in BENCHMARKS if name in unmixed]
-    checks = any(step.name in _CHECKING for step in experiments)
+    checkers: list[PinnedModel] = []
+    if any(step.name in _CHECKING for step in experiments):
+        checkers += [ENGLISH_BASE, ENTAILMENT_MODEL, MULTILINGUAL_ENCODER, RELEVANCE_MODEL]
+    if any(step.settings.get("multilingual") for step in experiments):
+        checkers.append(MULTILINGUAL_BASE)
     return Requirements(
         models=tuple(dict.fromkeys(models)),
         encoders=tuple(dict.fromkeys(encoders)),
-        checkers=(ENGLISH_BASE, ENTAILMENT_MODEL, MULTILINGUAL_ENCODER, RELEVANCE_MODEL) if checks else (),
+        checkers=tuple(checkers),
         datasets=tuple(dict.fromkeys([*benchmarks, *public_sets])),
         files=tuple(dict.fromkeys(name for name in questions if name not in DATASETS)),
         judges=tuple(dict.fromkeys(judges)),
