@@ -56,10 +56,12 @@ def train_adapter(
     device = choose_device(None)
     torch.manual_seed(0)
     encoder = Encoder(base, fastest_dtype(device)).to(device)
-    shipped = multilingual_adapter() if base == MULTILINGUAL_BASE else shipped_adapter()
-    done = _shipped_rounds(shipped, base, rounds, ragtruth)
-    if done:
-        encoder.set_weights(shipped.weights)
+    done = 0
+    if len(rounds) > 1:  # only a later round can start from the shipped adapter
+        shipped = multilingual_adapter() if base == MULTILINGUAL_BASE else shipped_adapter()
+        done = _shipped_rounds(shipped, base, rounds, ragtruth)
+        if done:
+            encoder.set_weights(shipped.weights)
 
     for number in range(done, len(rounds)):
         name = make_key(base=base, rounds=rounds[: number + 1], ragtruth=ragtruth)
