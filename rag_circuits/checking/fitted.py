@@ -44,8 +44,8 @@ class Labelled:
 
 
 def labelled(reading: Reading, wrong: bool, checker: Checker) -> Labelled:
-    "Have the encoder read a labelled answer. It has no sentences if it is empty, or not in English."
-    windows = windows_of(reading)
+    "Have the encoder read a labelled answer. It has no sentences if it is empty, or in another language."
+    windows = windows_of(reading) if reading.language in checker.adapter.languages else []
     sentences = []
     for window, scores in zip(windows, checker.scorer(windows), strict=True):
         for sentence in window.sentences:
