@@ -7,7 +7,6 @@ __all__ = ['load_citecheck', 'load_memerag']
 
 # %% ../../nbs/api/datasets/other_languages.ipynb #caa7086d
 from collections.abc import Iterator
-from pathlib import Path
 
 from ..core.errors import require_choice
 from ..core.example import Example, Passage

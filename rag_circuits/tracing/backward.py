@@ -182,8 +182,13 @@ def backward_from_streams(
     start: int = 0,
 ) -> Tensor:
     "The credit of each position's embedding, from `start`, for a target that reads every block's input."
-    gradient = torch.zeros_like(tape.stream(0, start), dtype=torch.float32)
-    for layer, block in reversed(list(enumerate(tape.network.blocks))):
+    *lower_blocks, last_block = tape.network.blocks
+    head_dim = last_block.attention.head_dim
+    heads = len(last_block.attention.q.weight) // head_dim
+    nothing = torch.zeros(len(tape.ids) - start, heads, head_dim).to(tape.stream(0, start))
+    gradient = seed(len(lower_blocks), nothing)  # nothing reads the last block's output
+
+    for layer, block in reversed(list(enumerate(lower_blocks))):
         state = tape.state(layer, start)
         units = Neurons(layer, block.mlp, state)
         through_units, _ = units.encode(units.effects(gradient), slice(None))

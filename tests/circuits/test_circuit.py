@@ -133,3 +133,12 @@ def test_any_answer_has_a_circuit(tiny_chat, answer, passages):
     subject = subject_for(tiny_chat, answer=answer, spans=(), passages=passages)
     circuit = circuit_at(subject, place_of(subject, answer.strip()[-1]))
     assert math.isfinite(circuit.cut().measured) and circuit.diagram.text == answer.strip()[-1]
+
+
+def test_a_circuit_in_bfloat16_is_near_the_one_in_float32(tiny_chat, tiny_chat_folder):
+    halved = load_model(tiny_chat_folder, device="cpu", dtype="bfloat16")
+    subjects = [subject_for(model) for model in (tiny_chat, halved)]
+    exact, rough = (circuit_at(subject, place_of(subject, None)) for subject in subjects)
+    assert rough.findings.choice.target.value == pytest.approx(exact.findings.choice.target.value, abs=0.3)
+    assert rough.grounding == pytest.approx(exact.grounding, abs=0.1)
+    assert math.isfinite(rough.scale(None, 2).measured) and math.isfinite(rough.patch(None, rough).measured)
