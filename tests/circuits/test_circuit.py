@@ -9,6 +9,7 @@ import pytest
 from rag_circuits.circuits.circuit import circuit_at, place_of
 from rag_circuits.circuits.findings import Subject
 from rag_circuits.circuits.places import text_at
+from rag_circuits.circuits.widget import CircuitWidget
 from rag_circuits.core.diagram import Diagram, Place
 from rag_circuits.core.errors import InputError
 from rag_circuits.core.example import Example, Passage
@@ -142,3 +143,11 @@ def test_a_circuit_in_bfloat16_is_near_the_one_in_float32(tiny_chat, tiny_chat_f
     assert rough.findings.choice.target.value == pytest.approx(exact.findings.choice.target.value, abs=0.3)
     assert rough.grounding == pytest.approx(exact.grounding, abs=0.1)
     assert math.isfinite(rough.scale(None, 2).measured) and math.isfinite(rough.patch(None, rough).measured)
+
+
+def test_the_widget_drives_a_real_circuit(circuit):
+    widget = CircuitWidget(circuit)
+    heads = [node.id for node in circuit.nodes if node.kind == "heads"]
+    widget._carry_out({"action": "group", "nodes": heads, "name": "readers"})
+    widget._carry_out({"action": "cut", "nodes": []})
+    assert "readers" in widget._drawing and "Oslo" in widget.result.answer and "Oslo" in widget._outcome
