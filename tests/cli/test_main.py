@@ -557,8 +557,8 @@ def test_the_time_estimate_counts_a_shared_opening_only_where_it_is_run(run, mon
     asked = {name: GOOD[name] for name in ("question", "passages")}
     for tokens, *given in [
         (100, [GOOD], "--fast"),
-        (230, [GOOD]),  # a trace adds 1.3 passes
-        (330, [asked], "--verify"),
+        (290, [GOOD]),  # a trace adds 1.3 passes, and its circuit 0.6 on average
+        (390, [asked], "--verify"),
         (100, [asked, asked], "--fast"),  # the second copies the first's opening
         (200, [asked, asked | {"system": "Now"}], "--fast"),
     ]:

@@ -74,6 +74,8 @@ def differences(name, rows, step):
     recorded = {**about.get("style", {}), **about.get("method", {}), **about}
     expected = {key: value for key, value in settings.items() if value != "" and key not in NOT_A_SETTING}
     expected |= FIXED.get(name, {})
+    if name == "languages_development":
+        expected["rounds"] = settings["multilingual_rounds"]
     for key in expected.keys() & recorded.keys():
         if recorded[key] != expected[key]:
             yield f"{key} is {recorded[key]!r}, not {expected[key]!r}"
