@@ -113,9 +113,14 @@ def _word_places(sentence: Sentence, language: str) -> list[tuple[int, int]]:
     else:
         words = [*_WORD.finditer(sentence.text)]
     places = sentence.places
-    return sorted(
-        (places[word.start()], places[word.end() - 1] + 1) for word in words if any(map(str.isalnum, word[0]))
-    )
+    spans = []
+    for word in words:
+        is_only_marks = not any(character.isalnum() for character in word[0])
+        if not is_only_marks:
+            start = places[word.start()]
+            last = places[word.end() - 1]
+            spans.append((start, last + 1))
+    return sorted(spans)
 
 
 def _spans(

@@ -155,10 +155,10 @@ class _Drawn:
     def __repr__(self) -> str:
         lines = [self.summary, "id  predicted  measured"]
         for node in self.nodes:
+            predicted = f"{node.predicted:+.1f}"
             change = "" if node.measured is None else f"{node.measured:+.1f}"
-            lines.append(
-                f"{node.id:>2} {node.predicted:>+10.1f} {change:>9}  {node.kind}: {node.name} ({node.role})"
-            )
+            label = f"{node.kind}: {node.name} ({node.role})"
+            lines.append(f"{node.id:>2} {predicted:>10} {change:>9}  {label}")
         return "\n".join(lines)
 
 # %% ../../nbs/api/circuits/circuit.ipynb #651df885

@@ -152,6 +152,20 @@ def _units_of(transcoders: str | None) -> str:
     return "neurons" if transcoders is None else f"the features of the transcoders {transcoders}"
 
 # %% ../../nbs/api/circuits/unit_index.ipynb #4db32266
+def _read_texts(model: Model, basis: Basis, texts: Iterable[str]) -> tuple[_Leaders, int]:
+    "Each unit's leading contexts in some texts, and how many different texts there were."
+    leaders = _Leaders()
+    count = 0
+    for text in _distinct(texts):
+        tokens = tokenise(model.tokenizer, [Part(text, Region.PASSAGE)])
+        leaders.add(tokens.pieces, _peaks(model, basis, tokens.ids))
+        count += 1
+    if not count:
+        raise InputError("there is no text to index")
+    leaders.forget_unused()
+    return leaders, count
+
+# %% ../../nbs/api/circuits/unit_index.ipynb #9e899e50
 @dataclass(frozen=True, eq=False, repr=False)
 class UnitIndex:
     "The contexts where each unit of a model fires most. `build` and `load` make one."
@@ -171,16 +185,7 @@ class UnitIndex:
         if model.tokenizer is None:
             raise InputError(f"{model.name} has no tokenizer, so it can't read texts; pass `tokenizer=`")
         basis: Basis = Neurons if transcoders is None else transcoder_basis(model, transcoders)
-        leaders = _Leaders()
-        count = 0
-        for text in _distinct(texts):
-            tokens = tokenise(model.tokenizer, [Part(text, Region.PASSAGE)])
-            leaders.add(tokens.pieces, _peaks(model, basis, tokens.ids))
-            count += 1
-        if not count:
-            raise InputError("there is no text to index")
-
-        leaders.forget_unused()
+        leaders, count = _read_texts(model, basis, texts)
         fingerprint = None if transcoders is None else transcoders.fingerprint
         return cls(model.name, model.revision, fingerprint, count, tuple(leaders.contexts), leaders.ranked())
 

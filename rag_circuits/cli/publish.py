@@ -24,5 +24,8 @@ def run(args: Namespace) -> int:
         counts["unsent" if problem else "sent"] += 1
         if problem and counts["unsent"] <= _NAMED:
             complain(f"id {id!r} was not sent: {problem}")
-    print(f"Sent {counts['sent']:,} of {counted(counts.total(), 'verdict')} to {args.to.title()}.")
+    sent = counts["sent"]
+    verdicts = counted(counts.total(), "verdict")
+    service = args.to.title()
+    print(f"Sent {sent:,} of {verdicts} to {service}.")
     return int(counts["unsent"] > 0)

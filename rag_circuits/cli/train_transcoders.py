@@ -86,8 +86,10 @@ def _describe(evaluation: "Evaluation") -> str:
     original = _mean_loss(text, "model")
     replaced = _mean_loss(text, "replacement")
     ablated = _mean_loss(text, "mean_ablated")
+    prompts = len(text)
+    tokens = text["tokens"].sum()
     return (
-        f"Fit on held-out prompts ({len(text)}, with {text['tokens'].sum():,} tokens):\n"
+        f"Fit on held-out prompts ({prompts}, with {tokens:,} tokens):\n"
         f"  variance explained  {layers['explained'].median():.1%} in the median layer, "
         f"{layers['explained'][worst]:.1%} in the worst (layer {layers['layer'][worst]})\n"
         f"  active features     {layers['l0'].median():.1f} for each token, in the median layer\n"

@@ -179,15 +179,20 @@ def route(edge: CircuitEdge, edges: Sequence[CircuitEdge], layout: Layout) -> st
     targets = [layout.nodes[other.target] for other in edges if other.source == edge.source]
     sources = [layout.nodes[other.source] for other in edges if other.target == edge.target]
     start = _port(source, target, targets)
+    leave_source = f"M{source.right} {start}"
 
     if target.top >= layout.rows:
         # The highest source takes the outermost track, so that no two cross.
         lower = sum(other.top > source.top for other in sources)
         track = round(source.right + _GUTTER * (lower + 1) / (len(sources) + 1), 1)
-        return f"M{source.right} {start}Q{track} {start} {track} {start + 1:.1f}V{layout.rows}"
+        turn_down = f"Q{track} {start} {track} {start + 1:.1f}"
+        run_down = f"V{layout.rows}"
+        return leave_source + turn_down + run_down
 
     end = _port(target, source, sources)
     sides = [box.right for box in layout.nodes.values() if box.right < target.left]
     clear = max(sides, default=source.right)
     middle = (clear + target.left) / 2
-    return f"M{source.right} {start}H{clear}C{middle} {start} {middle} {end} {target.left} {end}"
+    pass_boxes = f"H{clear}"
+    curve_to_target = f"C{middle} {start} {middle} {end} {target.left} {end}"
+    return leave_source + pass_boxes + curve_to_target

@@ -247,6 +247,18 @@ class RankCredit:
         return rows
 
 # %% ../../nbs/api/viewer/overview.ipynb #2e74bfbb
+def _totals_of(shown: ShownAnswer) -> dict[str, int]:
+    "What one answer adds to each total."
+    return {
+        "answers": 1,
+        "answered": int(_result(shown, 0).answered),
+        "graded": int(shown.grade in ("correct", "wrong")),
+        "wrong": int(shown.grade == "wrong"),
+        "ours": int(shown.example.answer is None),
+        "traced": int(shown.trace is not None),
+    }
+
+# %% ../../nbs/api/viewer/overview.ipynb #d44ba090
 class Overview:
     "Running counts of the causes, actions and documents of some answers."
 
@@ -264,14 +276,7 @@ class Overview:
 
     def add(self, shown: ShownAnswer) -> None:
         "Count one answer."
-        self.totals.update(
-            answers=1,
-            answered=int(_result(shown, 0).answered),
-            graded=int(shown.grade in ("correct", "wrong")),
-            wrong=int(shown.grade == "wrong"),
-            ours=int(shown.example.answer is None),
-            traced=int(shown.trace is not None),
-        )
+        self.totals.update(_totals_of(shown))
         self.outcomes[shown.outcome] += 1
         if shown.outcome == "flagged":
             self.flagged[shown.cause] += 1
