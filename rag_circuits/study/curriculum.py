@@ -41,10 +41,12 @@ def ragtruth_development() -> list[Example]:
     return [example for example in examples if example.group in questions]
 
 
-def _ragtruth() -> Iterator[Example]:
+def _ragtruth(only_wrong: bool = False) -> Iterator[Example]:
     held_out = {example.id for example in ragtruth_development()}
-    answers = _shuffled_forever(load_ragtruth("qa", "train"))
-    return (example for example in answers if example.id not in held_out)
+    answers = load_ragtruth("qa", "train")
+    if only_wrong:
+        answers = [example for example in answers if example.metadata["spans"]]
+    return (example for example in _shuffled_forever(answers) if example.id not in held_out)
 
 
 def citecheck_development() -> list[Example]:
@@ -67,22 +69,36 @@ def _lessons(examples: Iterable[Example], rooms: Sequence[int]) -> Iterator[Less
         yield from lessons_of(example, _room(example, rooms, draw))
 
 # %% ../../nbs/api/study/curriculum.ipynb #2a2f8c08
-_ROOMS = {"knowledge_bases": (140, 180, 220, 280), "ragtruth": (300,), "edits": (120,), "off_question": (80,)}
-_EARLY_LESSONS = 1600
-_EARLY_SHARES = {"knowledge_bases": 0.78, "ragtruth": 0.14, "edits": 0.08, "off_question": 0.0}
-_LATER_SHARES = {"knowledge_bases": 0.52, "ragtruth": 0.28, "edits": 0.04, "off_question": 0.16}
+_USUAL_ROOMS = (140, 180, 220, 280)
+_ROOMS = {
+    "knowledge_bases": _USUAL_ROOMS,
+    "edits": (120,),
+    "ragtruth": (300,),
+    "ragtruth_wrong": (300,),
+    "off_question_short": (80,),
+    "off_question": _USUAL_ROOMS,
+}
+
+_Stages = Mapping[int, Mapping[str, float]]  # for the number of a stage's first lesson, its sources' shares
+_STAGES: _Stages = {
+    0: {"knowledge_bases": 0.78, "ragtruth": 0.14, "edits": 0.08},
+    1600: {"knowledge_bases": 0.52, "ragtruth": 0.28, "edits": 0.04, "off_question_short": 0.16},
+    1920: {
+        "knowledge_bases": 0.5,
+        "ragtruth": 0.08,
+        "ragtruth_wrong": 0.26,
+        "edits": 0.04,
+        "off_question": 0.12,
+    },
+}
 
 
-def _mixed(
-    streams: Mapping[str, Iterator[Lesson]],
-    early_shares: Mapping[str, float],
-    early_lessons: int,
-    later_shares: Mapping[str, float],
-) -> Iterator[Lesson]:
+def _mixed(streams: Mapping[str, Iterator[Lesson]], stages: _Stages) -> Iterator[Lesson]:
     draw = Random(0)
+    shares = stages[0]
     for taught in count():
-        shares = early_shares if taught < early_lessons else later_shares
-        [stream] = draw.choices(list(streams.values()), [shares[name] for name in streams])
+        shares = stages.get(taught, shares)
+        [stream] = draw.choices(list(streams.values()), [shares.get(name, 0) for name in streams])
         yield next(stream)
 
 
@@ -91,9 +107,14 @@ def curriculum(ragtruth: bool = True) -> Iterator[Lesson]:
     sources = {"knowledge_bases": _knowledge_bases(), "edits": _shuffled_forever(load_edits("train"))}
     if ragtruth:
         sources["ragtruth"] = _ragtruth()
-    sources["off_question"] = _shuffled_forever(off_question_answers())
+        sources["ragtruth_wrong"] = _ragtruth(only_wrong=True)
+
+    off_question = off_question_answers()
+    sources["off_question_short"] = _shuffled_forever(off_question)
+    sources["off_question"] = _shuffled_forever(off_question[::-1])  # in another order
+
     streams = {name: _lessons(examples, _ROOMS[name]) for name, examples in sources.items()}
-    return _mixed(streams, _EARLY_SHARES, _EARLY_LESSONS, _LATER_SHARES)
+    return _mixed(streams, _STAGES)
 
 # %% ../../nbs/api/study/curriculum.ipynb #5926e41a
 _OTHER_ROOMS = {
@@ -103,9 +124,10 @@ _OTHER_ROOMS = {
     "citecheck": (300,),
 }
 _ROOM_FOR_ALL = 420  # words can't choose among English chunks for another language's answer
-_OTHER_EARLY_LESSONS = 256
-_OTHER_EARLY_SHARES = {"other_languages": 0.2, "english": 0.45, "ragtruth": 0.2, "citecheck": 0.15}
-_OTHER_LATER_SHARES = {"other_languages": 0.6, "english": 0.0, "ragtruth": 0.22, "citecheck": 0.18}
+_OTHER_STAGES: _Stages = {
+    0: {"other_languages": 0.2, "english": 0.45, "ragtruth": 0.2, "citecheck": 0.15},
+    256: {"other_languages": 0.6, "ragtruth": 0.22, "citecheck": 0.18},
+}
 
 
 def _other_language_lessons() -> Iterator[Lesson]:
@@ -125,4 +147,4 @@ def multilingual_curriculum(ragtruth: bool = True) -> Iterator[Lesson]:
         sources["citecheck"] = _shuffled_forever(load_citecheck("dev")[_HELD_OUT_STATEMENTS:])
     streams = {name: _lessons(examples, _OTHER_ROOMS[name]) for name, examples in sources.items()}
     streams["other_languages"] = _other_language_lessons()
-    return _mixed(streams, _OTHER_EARLY_SHARES, _OTHER_EARLY_LESSONS, _OTHER_LATER_SHARES)
+    return _mixed(streams, _OTHER_STAGES)
