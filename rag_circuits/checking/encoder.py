@@ -18,7 +18,8 @@ from torch.nn import functional as F
 from .adapters import Base
 from .labels import Label
 from .windows import Window
-from ..models.entailment import as_text, load_classifier, project_positions_once
+from ..models.entailment import as_text, load_classifier
+from ..models.relative_attention import speed_up
 
 # %% ../../nbs/api/checking/encoder.ipynb #5e35c67a
 _HEAD_WIDTH = 256
@@ -101,7 +102,7 @@ class Encoder(nn.Module):
         "Fold the adapter into the base model, on a device. It then runs faster, and can't be trained."
         self.network = self.network.merge_and_unload()
         self.requires_grad_(False).to(device)
-        project_positions_once(self.network)
+        speed_up(self.network)
 
     def features(self, batch: Sequence[WindowTokens]) -> list[Tensor]:
         "For each window, the head's features of its answer's tokens: (tokens, features)."
