@@ -4,13 +4,15 @@ Goals, at about 1,700 tokens of context: 3 times as fast, and a default `explain
 The answers are of knowledge bases that were kept out of training and calibration, about half of them wrong.
 Other chunks fill each context to its size. Our time includes choosing evidence and trying corrections.
 The peer has random weights, and reads a long context in parts of 4,096 tokens, of which one is timed.
-Each tool runs in a process of its own, so that the peak memory is its own.
+Each tool runs in a process of its own, so that the peak memory is its own. No time includes loading a model.
+`explain` is timed on sound and on flagged answers apart, since it draws a circuit for the flagged ones.
 """
 
 import math
 import multiprocessing
 import os
 import re
+import time
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from functools import partial
@@ -27,6 +29,7 @@ import rag_circuits as rc
 from rag_circuits.checking.checker import Checker
 from rag_circuits.datasets.knowledge_bases import development_answers, load_questions
 from rag_circuits.language.facts import size_of
+from rag_circuits.models.entailment import entail
 from rag_circuits.models.loading import DEFAULT_MODEL
 from rag_circuits.models.network import fastest_dtype
 from rag_circuits.models.prompts import build_prompt
@@ -62,9 +65,17 @@ def check(example: rc.Example) -> None:
     rc.check(example.question, example.passages, example.answer, history=example.history, device="cpu")
 
 
+def load_checker() -> None:
+    """Load the encoder, and the two small models that some answers call for."""
+    elsewhere = (
+        "The lounge on the upper deck serves hot meals and drinks to every passenger until the ferry docks."
+    )
+    rc.check("Which discounts do students get?", [elsewhere], elsewhere, device="cpu")
+    entail([(elsewhere, "Meals are served.")])
+
+
 def ours(count: int) -> list[dict]:
-    for example in examples(count, SIZES[1])[:1]:
-        check(example)  # loads the encoder
+    load_checker()
     rows = []
     for tokens in SIZES:
         times = [harness.seconds(partial(check, example)) for example in examples(count, tokens)]
@@ -91,22 +102,27 @@ def peer(count: int) -> list[dict]:
 @torch.no_grad()
 def explained(count: int, name: str) -> list[dict]:
     model = rc.load_model(name, device="cpu")
-    times = {"explain": [], "forward pass": []}
+    rows = []
     with TemporaryDirectory() as cache:
         os.environ["RAG_CIRCUITS_CACHE"] = cache
-        rc.explain(model, "Who?", ["It was Ada."], answer="Ada")  # loads the encoder
+        load_checker()
+        rc.explain(model, "Who?", ["It was Ada."], answer="Ada")
         for example in examples(count, SIZES[1]):
+            start = time.perf_counter()
+            why = rc.explain(model, example.question, example.passages, answer=example.answer)
+            seconds = time.perf_counter() - start
+
             ids = torch.tensor([build_prompt(model.tokenizer, example).ids])
-            explain = partial(rc.explain, model, example.question, example.passages, answer=example.answer)
-            times["explain"].append(harness.seconds(explain))
-            times["forward pass"].append(harness.seconds(partial(model.hf, ids)))
-    return [{"tool": tool, "tokens": SIZES[1], "seconds": mean(each)} for tool, each in times.items()]
+            forward_seconds = harness.seconds(partial(model.hf, ids))
+            about = {"tool": "explain", "tokens": SIZES[1], "has_circuit": why.diagram is not None}
+            rows.append(about | {"seconds": seconds, "forward_seconds": forward_seconds})
+    return rows
 
 
 def main() -> None:
     parser = harness.parser(__doc__, DEFAULT_MODEL)
     parser.add_argument("--answers", type=int, default=6, help="checked at each size")
-    parser.add_argument("--explained", type=int, default=1, help="how many are also explained")
+    parser.add_argument("--explained", type=int, default=4, help="how many are also explained")
     args = parser.parse_args()
     jobs = [
         partial(ours, args.answers),

@@ -176,8 +176,8 @@ def new_values(reading: Reading) -> list[NewValue]:
                 continue
             worked = _working(sentence.text, words[:number], word)
             adds_up = worked is not None and _gives(_Quantity(worked, ""), word)
-            recomputed = adds_up or among(word, reached)
-            expected = None if worked is None or recomputed else _spelled_like(worked, word)
+            recomputed = among(word, reached) if worked is None else adds_up
+            expected = None if worked is None or adds_up else _spelled_like(worked, word)
             checked.append(
                 NewValue(
                     *sentence.place_of(word), bool(_quantity(word).measure), recomputed, adds_up, expected

@@ -13,7 +13,7 @@ from itertools import groupby
 from .adapters import Calibration
 from .reading import Reading
 from .scores import Scorer, Scores
-from .spans import facts_for, is_name, with_evidence
+from .spans import facts_for, is_name, marked_words, with_evidence
 from .verdicts import sentence_score
 from .windows import Sentence, Window, window_on
 from ..core.findings import Span
@@ -41,12 +41,7 @@ def _replaceable(text: str, words: Sequence[Word]) -> list[Word]:
 
 
 def _wrong_part(sentence: Sentence, span: Span) -> Word | None:
-    words = read_words(sentence.text)
-    marked = [
-        word
-        for word in words
-        if span.start < sentence.place_of(word)[1] and sentence.place_of(word)[0] < span.end
-    ]
+    marked = marked_words(sentence, span)
     parts = _replaceable(sentence.text, marked)
     values = [part for part in parts if part.value]
     # A sentence's first word has a capital whether it is a name or not.

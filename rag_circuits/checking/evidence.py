@@ -91,11 +91,16 @@ class FactIndex:
         rarity = np.log(1 + len(self.facts) / holders.clip(min=1))
         return held, rarity * [importance[term] for term in terms]
 
-    def ranked(self, query: Mapping[str, float]) -> list[Fact]:
-        "The facts that share a word with the query, best first. The query gives each of its texts a weight."
+    def gains(self, query: Mapping[str, float]) -> dict[Fact, float]:
+        "The score of each fact that shares a word with the query, which gives each of its texts a weight."
         held, weights = self._weighed(query)
         gains = held @ weights / self._sizes**_SIZE_POWER
-        return [self.facts[number] for number in np.argsort(-gains, kind="stable") if gains[number] > 0]
+        return {fact: gain for fact, gain in zip(self.facts, gains, strict=True) if gain > 0}
+
+    def ranked(self, query: Mapping[str, float]) -> list[Fact]:
+        "Those facts, best first."
+        gains = self.gains(query)
+        return sorted(gains, key=lambda fact: -gains[fact])
 
     def choose(self, query: Mapping[str, float], room: int, first: Iterable[Fact] = ()) -> list[Fact]:
         "The best facts that fit in `room` tokens with their headings, in order. `first` come before any."

@@ -15,6 +15,7 @@ PRICES = Passage("The plan costs £17 a month. Students get 25% off the plan. Ca
         ("What do 4 months cost?", "The plan comes to £68.", [(True, None)]),
         ("What do 4 months cost?", "The plan comes to £71.", [(False, None)]),
         ("What do 4 months cost?", "It is 4 months × £17 = **£78**.", [(False, "£68")]),
+        ("What do 4 months cost?", "It is 4 × £17 = £34.", [(False, "£68")]),
         ("What do 4 months cost?", "4 × £17 = £68, halved to £34.", [(True, None), (True, None)]),
         ("And 4 months and a £5 fee?", "It is £5 + 4 × £17 = £99.", [(False, "£73")]),
         ("And 4 months and a £5 fee?", "It is 4 × (£17 + £5) = £88.", [(True, None)]),
