@@ -16,10 +16,10 @@ LAB_STAMP := $(or $(wildcard $(STAMP)),.venv/.installed-lab)
 # Starts a recipe that must neither read nor fill the user's cache.
 SCRATCH = scratch=$$(mktemp -d) && trap 'rm -rf "$$scratch"' EXIT && export RAG_CIRCUITS_CACHE="$$scratch/cache"
 
-.PHONY: help demo reproduce lab docs manifest outputs export test lint types check-export browser pytest pytest-apart notebooks smoke test-phoenix
+.PHONY: help demo reproduce lab docs manifest outputs export test lint types check-export browser pytest pytest-apart notebooks rehearse rehearse-paper test-phoenix
 
 help: ## list these targets
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-13s %s\n", $$1, $$2}' Makefile
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-15s %s\n", $$1, $$2}' Makefile
 
 $(STAMP): EXTRAS = [dev]
 .venv/.installed-lab: EXTRAS = [lab]
@@ -61,8 +61,8 @@ export: $(STAMP) ## format and clean the notebooks, export them to rag_circuits/
 
 # The checks run side by side, the longest first, so that the cores stay busy until the end.
 # Each has one thread: torch's threads slow each other badly on shared cores.
-CHECKS := pytest notebooks pytest-apart smoke types check-export
-TIME = TIMEFORMAT="$$(printf '%-13s' $(1)) %0R s; CPU %0U s user, %0S s system"; time
+CHECKS := pytest rehearse-paper notebooks pytest-apart types check-export
+TIME = TIMEFORMAT="$$(printf '%-15s' $(1)) %0R s; CPU %0U s user, %0S s system"; time
 test: browser ## run every check below, and print how long each took
 	@export DURATIONS=$$(mktemp) OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1; \
 	trap 'printf "\nDurations:\n"; cat "$$DURATIONS"; rm "$$DURATIONS"' EXIT; \
@@ -90,9 +90,10 @@ browser: $(STAMP)
 	else $(BIN)/playwright install chromium; fi
 
 # These tests spend their time in processes of their own, so they lose nothing by running beside the others.
+REHEARSAL := tests/test_rehearsal.py
 APART := tests/test_release.py tests/runs/test_executors.py tests/circuits/test_widget.py
 pytest: $(STAMP) browser ## run most of tests/
-	$(SCRATCH) && $(BIN)/pytest -q --durations=15 $(APART:%=--ignore=%)
+	$(SCRATCH) && $(BIN)/pytest -q --durations=15 $(APART:%=--ignore=%) --ignore=$(REHEARSAL)
 
 pytest-apart: $(STAMP) browser ## run the tests that start other programs: the releases', Ray and JupyterLab
 	$(SCRATCH) && $(BIN)/pytest -q -p no:cacheprovider $(APART)
@@ -101,8 +102,11 @@ notebooks: $(STAMP) ## run the library's notebooks, the guides and the tour, one
 	$(SCRATCH) && PATH="$(CURDIR)/$(BIN):$$PATH" \
 		$(BIN)/python scripts/run_notebooks.py nbs/api nbs/guides nbs/index.ipynb
 
-smoke: $(STAMP) ## run the experiments and the paper under the smoke profile, mostly on a tiny model
-	$(SCRATCH) && $(BIN)/python scripts/smoke.py "$$scratch"
+rehearse: $(STAMP) ## run the profiles cpu and paper from a wheel, at a tiny size, against stand-ins
+	$(BIN)/pytest -q -p no:cacheprovider $(REHEARSAL)
+
+rehearse-paper: $(STAMP) ## the same for paper alone
+	$(BIN)/pytest -q -p no:cacheprovider $(REHEARSAL) -k paper
 
 # Phoenix's server is large, so it has an environment of its own and is not part of `make test`.
 # It imports a name that later versions of OpenTelemetry's SDK lack.

@@ -116,24 +116,6 @@ def test_the_readme_and_the_manifest_match_the_committed_rows(monkeypatch):
         )
 
 
-def test_the_smoke_runs_tiny_model_gives_finished_answers_both_right_and_wrong(tmp_path):
-    from rag_circuits.datasets.questions import load_questions
-    from rag_circuits.models.loading import load_model
-    from rag_circuits.models.prompts import Style
-    from rag_circuits.study.measure import measure
-    from rag_circuits.study.profiles import plan
-
-    smoke = script("smoke.py")
-    smoke["save_tiny_model"](tiny := tmp_path / "tiny")
-    model, examples = load_model(tiny), load_questions("chains", split="test", n=2, passages=6)
-    for prompt in ("short", "reasoning"):
-        rows = measure("smoke", lambda *_: [{}], model, examples, Style(prompt=prompt), {})
-        assert not rows["cut_off"].any() and set(rows["correct"]) == {True, False}
-    smoke["save_settings"](settings := tmp_path / "settings.ini", tiny)
-    models = [step.parameters.get("model") for step in plan("smoke", settings=settings)]
-    assert models.count("HuggingFaceTB/SmolLM2-135M-Instruct") == 1 and str(tiny) in models
-
-
 def test_the_architectures_picture_shows_the_import_contract():
     script = runpy.run_path(str(ROOT / "scripts/architecture.py"))
     assert script["PICTURE"].read_text("utf-8") == script["draw"](), "run `make export`"

@@ -6,11 +6,12 @@
 __all__ = ['ragtruth_development', 'citecheck_development', 'curriculum', 'multilingual_curriculum']
 
 # %% ../../nbs/api/study/curriculum.ipynb #e1a015e5
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import chain, count, repeat
 from random import Random
 
 from ..checking.lessons import Lesson, lessons_of
+from ..core.errors import InputError
 from ..core.example import Example
 from ..datasets.knowledge_bases import OTHER_BATCHES, off_question_answers, training_answers
 from ..datasets.labelled import load_edits, load_ragtruth
@@ -29,9 +30,12 @@ def _knowledge_bases() -> Iterator[Example]:
         yield from training_answers(batches, seed)
 
 
-def _shuffled_forever(examples: Sequence[Example]) -> Iterator[Example]:
+def _shuffled_forever(examples: Sequence[Example], held_out: Collection[str] = ()) -> Iterator[Example]:
+    if all(example.id in held_out for example in examples):
+        raise InputError("a data set has no answers to train on, beyond those that are kept for calibration")
     for seed in count():
-        yield from Random(seed).sample(examples, len(examples))
+        shuffled = Random(seed).sample(examples, len(examples))
+        yield from (example for example in shuffled if example.id not in held_out)
 
 
 def ragtruth_development() -> list[Example]:
@@ -46,7 +50,7 @@ def _ragtruth(only_wrong: bool = False) -> Iterator[Example]:
     answers = load_ragtruth("qa", "train")
     if only_wrong:
         answers = [example for example in answers if example.metadata["spans"]]
-    return (example for example in _shuffled_forever(answers) if example.id not in held_out)
+    return _shuffled_forever(answers, held_out)
 
 
 def citecheck_development() -> list[Example]:

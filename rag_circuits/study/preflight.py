@@ -243,7 +243,7 @@ def _trained(settings: _Settings) -> int:
     if not _trains_transcoders(settings):
         return 0
     recipe = RECIPES[settings.get("recipe", "default")]
-    return _TRAINING_PASSES * recipe.tokens
+    return _TRAINING_PASSES * (settings.get("tokens") or recipe.tokens)
 
 
 def _question_count(settings: _Settings) -> int:

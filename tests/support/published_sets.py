@@ -15,10 +15,10 @@ def lines(*records):
     return "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records).encode()
 
 
-def _ragtruth():
+def ragtruth(training_questions=1):
     passages = f"passage 1:{FACT}\n\npassage 2:Hesby is a port.\n\n"
     tasks = [
-        ("QA", "MARCO", {"question": QUESTION, "passages": passages}, "train"),
+        *[("QA", "MARCO", {"question": QUESTION, "passages": passages}, "train")] * training_questions,
         ("QA", "MARCO", {"question": QUESTION, "passages": passages}, "test"),
         ("Data2txt", "Yelp", {"name": "Orla's Glass", "business_stars": 4.0}, "test"),
         ("Summary", "CNN/DM", FACT, "test"),
@@ -108,7 +108,7 @@ def _memerag():
     return {f"data/memerag/{language}.jsonl": lines(*records) for language in ("de", "en", "es", "fr", "hi")}
 
 
-def _citecheck():
+def citecheck(statements=2):
     record = {
         "query": "哪条河？",
         "answer": "有两条。是德塞尔河。",
@@ -116,7 +116,7 @@ def _citecheck():
         "method": "none",
     }
     record["quote"] = "[1] 小镇在德塞尔河边。 [2] 港口在奥尔河边。"
-    content = lines(record | {"idx": 1, "label": 1}, record | {"idx": 2, "label": 0})
+    content = lines(*(record | {"idx": number, "label": number % 2} for number in range(1, statements + 1)))
     return {"dataset/dev.jsonl": content, "dataset/test.jsonl": content}
 
 
@@ -130,13 +130,13 @@ def _natural_questions():
 def published_sets(monkeypatch):
     "Serve the sets in GitHub's place. Yields `repositories`, which a test may change, and the `asked` paths."
     repositories = {
-        "ParticleMedia/RAGTruth": _ragtruth(),
+        "ParticleMedia/RAGTruth": ragtruth(),
         "s-nlp/AdaRAGUE": _adarague(),
         "IBM/mt-rag-benchmark": _mtrag(),
         "google-research-datasets/QuoteSum": _quotesum(),
         "ryokamoi/wice": _wice(),
         "amazon-science/MEMERAG": _memerag(),
-        "xzy-xzy/CiteCheck": _citecheck(),
+        "xzy-xzy/CiteCheck": citecheck(),
         "nelson-liu/lost-in-the-middle": _natural_questions(),
     }
     asked = []

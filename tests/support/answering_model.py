@@ -1,4 +1,4 @@
-"""Run the smoke profile for `make test`: one experiment on its real model, and the others on a tiny one.
+"""A tiny model that finishes its answers, for running the experiments.
 
 A random model's answers are all wrong and cut off, which leaves the code for graded answers unused. So the
 tiny model is random only as noise around a few weights that are set here. It replies "I think it is NAME" and
@@ -6,10 +6,7 @@ stops. NAME is whichever of its four names the prompt mentions most. They are th
 set's first questions, so it gets some questions right and the others wrong.
 """
 
-import argparse
-import configparser
 import json
-import sys
 import warnings
 from pathlib import Path
 
@@ -17,11 +14,8 @@ import numpy as np
 from safetensors.numpy import save_file
 from tokenizers import ByteLevelBPETokenizer
 
-from rag_circuits.cli.main import main as rag_circuits
-from rag_circuits.core.resources import bundled
 from rag_circuits.datasets.questions import load_questions
 
-ON_THE_REAL_MODEL = "experiments/structure"
 WIDTH = 64
 HEADS = 4
 LAYERS = 4
@@ -79,7 +73,8 @@ def teach_to_answer(weights: dict[str, np.ndarray], opening: list[int], names: l
     unembed[names, SEEN] = 4
 
 
-def save_tiny_model(folder: Path) -> None:
+def save_tiny_model(folder: Path) -> list[str]:
+    "Write the model to a new folder, and return the names that it can answer with."
     tokenizer, names = make_tokenizer()
     vocabulary = tokenizer.get_vocab_size()
     number = tokenizer.token_to_id
@@ -96,44 +91,4 @@ def save_tiny_model(folder: Path) -> None:
     tokenizer.save(str(folder / "tokenizer.json"))
     (folder / "config.json").write_text(json.dumps(config))
     (folder / "tokenizer_config.json").write_text(json.dumps(chat))
-
-
-def save_settings(path: Path, tiny: Path) -> None:
-    "Write a copy of settings.ini whose smoke profile uses the tiny model."
-    settings = configparser.ConfigParser(interpolation=None)
-    settings.read(bundled("settings.ini"), encoding="utf-8")
-    real = settings["smoke"]["model"]
-    models = {"smoke": {"model": tiny, "compared": tiny}, f"smoke.{ON_THE_REAL_MODEL}": {"model": real}}
-    # A repair is scored only if it changes the answer, so the passage with the name must be retrieved.
-    settings.read_dict(models | {"smoke.experiments/repair": {"retrieved_passages": 20}})
-    with path.open("w", encoding="utf-8") as file:
-        settings.write(file)
-
-
-def print_slowest(out: Path) -> None:
-    seconds = {
-        f"{path.parent.name}/{path.stem}": json.loads(path.read_bytes())["metadata"]["papermill"]["duration"]
-        or 0
-        for path in out.glob("notebooks/*/*.ipynb")
-    }
-    print("The slowest notebooks of the smoke profile:")
-    for name in sorted(seconds, key=seconds.get, reverse=True)[:10]:
-        print(f"{seconds[name]:6.1f} s  {name}")
-
-
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("folder", type=Path, help="an empty folder, for the tiny model and the run")
-    folder = parser.parse_args().folder.absolute()
-    tiny = folder / "tiny"
-    settings = folder / "settings.ini"
-    out = folder / "out"
-    save_tiny_model(tiny)
-    save_settings(settings, tiny)
-    status = rag_circuits(["reproduce", "--profile", "smoke", "--settings", str(settings), "--out", str(out)])
-    print_slowest(out)
-    return status
-
-
-if __name__ == "__main__":
-    sys.exit(main())
+    return names
