@@ -15,7 +15,7 @@ from answering_model import save_tiny_model
 from huggingface_hub.constants import HF_HUB_CACHE
 from local_server import local_server
 from published_benchmarks import natural_questions, published_benchmarks
-from published_sets import citecheck, published_sets, ragtruth
+from published_sets import adarague, citecheck, published_sets, ragtruth
 
 from rag_circuits.models.hub import ENTAILMENT_MODEL
 from rag_circuits.runs.rows import read_rows
@@ -78,6 +78,7 @@ def test_every_experiment_and_page_runs(profile, installed, tmp_path, monkeypatc
         # The first two keep some questions out of training, so they need more than those.
         github.repositories["ParticleMedia/RAGTruth"] = ragtruth(training_questions=18)
         github.repositories["xzy-xzy/CiteCheck"] = citecheck(statements=42)
+        github.repositories["s-nlp/AdaRAGUE"] = adarague(needless=2)
         github.repositories["nelson-liu/lost-in-the-middle"] = natural_questions(rivers)
 
         parameters = SIZES | models

@@ -37,8 +37,10 @@ def ragtruth(training_questions=1):
     return {"dataset/source_info.jsonl": lines(*sources), "dataset/response.jsonl": lines(*responses)}
 
 
-def _recorded_run(dataset, split):
-    ids = [f"2hop__{dataset}_{split}", f"3hop1__{dataset}_{split}"]
+def _recorded_run(dataset, split, needless):
+    helped = [f"2hop__{dataset}_{split}", f"3hop1__{dataset}_{split}"]
+    right_at_once = [f"2hop__{dataset}_{split}_{number}" for number in range(needless)]
+    ids = helped + right_at_once
     reasoning = json.dumps('It is by the "Aul". So the answer is: Aul.')
     chains = "".join(
         f"\n{id}\n{QUESTION} \nQ: {QUESTION}\nA: {reasoning}\nA: Aul\nQ: [EOQ]\nS: 0.0\n" for id in ids
@@ -46,6 +48,8 @@ def _recorded_run(dataset, split):
 
     def by_id(value):
         return json.dumps(dict.fromkeys(ids, value), indent=4).encode()
+
+    first_answers = dict.fromkeys(helped, "Hesby") | dict.fromkeys(right_at_once, "Dessel")
 
     top = f"Adaptive_Rag/predictions/{split}"
     model = f"qa_llama_8b_it_{dataset}____prompt_set_1"
@@ -56,15 +60,16 @@ def _recorded_run(dataset, split):
         f"{top}/nor_{model}/prediction__{run}_chains.txt": chains.encode(),
         f"{top}/nor_{model}/prediction__{run}.json": by_id("Aul"),
         f"{top}/nor_{model}/ground_truth__{run}.json": by_id(["Dessel"]),
-        f"{single}/prediction__{run}.json": by_id("Hesby"),
+        f"{single}/prediction__{run}.json": json.dumps(first_answers, indent=4).encode(),
         f"{iterated}/prediction__{run}.json": by_id("the Dessel"),
     }
 
 
-def _adarague():
+def adarague(needless=0):
+    "Each run has two questions that escalation helps, and `needless` more that it does not."
     files = {}
     for dataset in ("hotpotqa", "2wikimultihopqa", "musique", "nq"):
-        files |= _recorded_run(dataset, "dev_500") | _recorded_run(dataset, "test")
+        files |= _recorded_run(dataset, "dev_500", needless) | _recorded_run(dataset, "test", needless)
     return files
 
 
@@ -131,7 +136,7 @@ def published_sets(monkeypatch):
     "Serve the sets in GitHub's place. Yields `repositories`, which a test may change, and the `asked` paths."
     repositories = {
         "ParticleMedia/RAGTruth": ragtruth(),
-        "s-nlp/AdaRAGUE": _adarague(),
+        "s-nlp/AdaRAGUE": adarague(),
         "IBM/mt-rag-benchmark": _mtrag(),
         "google-research-datasets/QuoteSum": _quotesum(),
         "ryokamoi/wice": _wice(),
