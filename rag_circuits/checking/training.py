@@ -139,6 +139,9 @@ def train(
     "Train an encoder in place, and return the loss of each step."
     optimiser = _optimiser(encoder)
     losses = _resume(checkpoint, encoder, optimiser) if checkpoint and checkpoint.exists() else []
+    if len(losses) == steps:
+        return losses  # passing over the lessons would take a minute
+
     for batch in islice(_batches(lessons, encoder.tokenizer), skip + len(losses), skip + steps):
         outputs = encoder([tokens for _, tokens in batch])
         by_window = [loss_of(output, *pair) for output, pair in zip(outputs, batch, strict=True)]
