@@ -29,6 +29,7 @@ from ..checking.lessons import Lesson
 from ..checking.reading import read_answer
 from ..checking.training import train
 from ..core.example import Example
+from ..core.resources import Arrays
 from ..datasets.knowledge_bases import OTHER_BATCHES
 from ..models.loading import choose_device
 from ..models.network import fastest_dtype
@@ -43,6 +44,10 @@ def _shipped_rounds(shipped: Adapter, base: Base, rounds: Sequence[int], ragtrut
     done = list(shipped.training["rounds"])
     is_alike = shipped.base == base and shipped.training["ragtruth"] == ragtruth
     return len(done) if is_alike and len(done) < len(rounds) and done == list(rounds[: len(done)]) else 0
+
+
+def _weights_of(encoder: Encoder) -> Arrays:
+    return {name: weight.detach().cpu().numpy().copy() for name, weight in encoder.trained_weights().items()}
 
 
 def train_adapter(
@@ -65,6 +70,7 @@ def train_adapter(
 
     for number in range(done, len(rounds)):
         name = make_key(base=base, rounds=rounds[: number + 1], ragtruth=ragtruth)
+        before = _weights_of(encoder)
         with progress(f"Round {number + 1}", rounds[number]) as count:
             train(
                 encoder,
@@ -74,10 +80,11 @@ def train_adapter(
                 checkpoint=checkpoints / f"{name}.safetensors",
                 report=lambda step, loss: count(),
             )
+        if number > 0:
+            after = _weights_of(encoder)
+            encoder.set_weights({name: (before[name] + after[name]) / 2 for name in after})
 
-    weights = {
-        name: weight.detach().cpu().half().numpy() for name, weight in encoder.trained_weights().items()
-    }
+    weights = {name: weight.astype(np.float16) for name, weight in _weights_of(encoder).items()}
     return Adapter(base, weights, training={"rounds": list(rounds), "ragtruth": ragtruth})
 
 
