@@ -12,6 +12,7 @@ import pandas as pd
 from scipy.special import expit
 
 from .linear import LinearDetector, fit_linear
+from .roles import fit_role_means
 from .validation import Detector, Scorer
 from ..tracing.structure import SIX
 
@@ -82,6 +83,7 @@ BASELINES: dict[str, Detector] = {
     "length": _stack(_LENGTHS),
     "overlap": _stack(_OVERLAPS),
     "six metrics": _stack(_SIX),
+    "roles, linear": fit_role_means,
     "lookback ratio": _stack(("lookback",)),
     "hidden-state probe": _stack(("hidden",)),
 }

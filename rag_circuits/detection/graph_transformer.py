@@ -29,6 +29,7 @@ from ..core.graph_files import row_graph
 from ..core.pruning import merge, prune
 from ..core.resources import Arrays
 from .linear import read_detector, write_detector
+from .roles import FLOWS, ROLES, token_flows, token_roles
 from rag_circuits.detection.validation import (
     group_folds,
     require_columns,
@@ -84,8 +85,8 @@ def _edge_features(graph: Graph) -> Tensor:
     return torch.tensor(features).float()
 
 
-def to_dgl(graph: Graph) -> Any:
-    'Convert a graph to DGL, with features in `ndata["x"]` and `edata["e"]`.'
+def to_dgl(graph: Graph, layered: Graph | None = None) -> Any:
+    "Convert a graph to DGL. If it was merged or pruned, `layered` is the whole one, which gives the flows."
     if not len(graph.edges):
         raise InputError("the graph is empty: it has no edge")
     if graph.prompt is None:
@@ -95,10 +96,14 @@ def to_dgl(graph: Graph) -> Any:
     target = graph.edges["target"].astype(np.int64)
     starts = np.concatenate([source, target])
     ends = np.concatenate([target, source])
-    regions = np.array(graph.prompt.regions)[graph.nodes["position"]]
+    positions = graph.nodes["position"]
+    regions = np.array(graph.prompt.regions)[positions]
+    roles = torch.tensor(token_roles(graph.prompt)[positions])
 
     two_way = import_dgl().graph((starts, ends), num_nodes=len(graph.nodes))
     two_way.ndata["x"] = _node_features(graph, regions)
+    two_way.ndata["role"] = F.one_hot(roles, len(ROLES)).float()
+    two_way.ndata["flows"] = torch.tensor(token_flows(layered or graph)[positions]).float()
     two_way.edata["e"] = _edge_features(graph)
     return two_way
 
@@ -115,6 +120,7 @@ class Design:
     attention: bool = True
     node_types: bool = True
     metrics: bool = True
+    roles: bool = True  # False leaves the paper's inputs and readout alone
 
     def __post_init__(self) -> None:
         if min(self.layers, self.width, self.heads) < 1 or self.width % self.heads:
@@ -181,6 +187,49 @@ class _Layer(nn.Module):
             h = h + self.drop(self.out(self._attend(graphs, self.norms[1](h))))
         return h
 
+# %% ../../nbs/api/detection/graph_transformer.ipynb #2b7c7ce9
+_ROLE_WIDTH = 8  # of what is read out of each role
+_LEAST_SPREAD = 0.05  # so that a flow which is nearly always zero is not blown up
+
+
+class _Roles(nn.Module):
+    "Embeds the nodes' roles and flows, and reads out each role's nodes."
+
+    centre: Tensor
+    spread: Tensor
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.embed = nn.Linear(len(ROLES) * (1 + FLOWS), width)
+        self.narrow = nn.Linear(width, _ROLE_WIDTH)
+        self.classify = nn.Linear(len(ROLES) * (_ROLE_WIDTH + FLOWS), 2)
+        self.register_buffer("centre", torch.zeros(len(ROLES), FLOWS))
+        self.register_buffer("spread", torch.ones(len(ROLES), FLOWS))
+
+    def scale_to(self, graphs: Any) -> None:
+        for role, has_role in enumerate(graphs.ndata["role"].T.bool()):
+            flows = graphs.ndata["flows"][has_role]
+            if len(flows) > 1:
+                self.centre[role] = flows.mean(0)
+                self.spread[role] = flows.std(0).clamp(min=_LEAST_SPREAD)
+
+    def _flows(self, graphs: Any) -> Tensor:
+        roles = graphs.ndata["role"]
+        return (graphs.ndata["flows"] - roles @ self.centre) / (roles @ self.spread)
+
+    def embedded(self, graphs: Any) -> Tensor:
+        roles = graphs.ndata["role"]
+        by_role = roles[:, :, None] * self._flows(graphs)[:, None]
+        return self.embed(torch.cat([roles, by_role.flatten(1)], 1))
+
+    def logits(self, graphs: Any, h: Tensor) -> Tensor:
+        roles = graphs.ndata["role"]
+        total = import_dgl().nn.SumPooling()
+        states = torch.cat([self.narrow(h), self._flows(graphs)], 1)
+        sums = total(graphs, roles[:, :, None] * states[:, None])
+        means = sums / total(graphs, roles).clamp(min=1)[:, :, None]
+        return self.classify(means.flatten(1))
+
 # %% ../../nbs/api/detection/graph_transformer.ipynb #919cf611
 _FARTHEST = 5  # standard deviations; a metric is clipped there, so that one odd graph decides nothing
 
@@ -200,6 +249,7 @@ class GraphNetwork(nn.Module):
         self.layers = nn.ModuleList(_Layer(design) for _ in range(design.layers))
         self.topology = _mlp(len(SIX), width, width, design.dropout)
         self.classify = _mlp(4 * width, width, 2, design.dropout)
+        self.roles = _Roles(width) if design.roles else None
         self.register_buffer("centre", torch.ones(len(SIX)))
         self.register_buffer("spread", torch.ones(len(SIX)))
         self.register_buffer("size", torch.ones(1))
@@ -210,6 +260,8 @@ class GraphNetwork(nn.Module):
         if not self.design.node_types:
             features[:, :NODE_TYPES] = 0
         h = self.embed(features)
+        if self.roles:
+            h = h + self.roles.embedded(graphs)
         for layer in self.layers:
             h = layer(graphs, h)
 
@@ -224,7 +276,8 @@ class GraphNetwork(nn.Module):
         topology = self.topology(standard)
 
         summary = torch.cat([mean, total / self.size, most, topology], 1)
-        return self.classify(summary)  # type: ignore[no-any-return]
+        logits: Tensor = self.classify(summary)
+        return logits + self.roles.logits(graphs, h) if self.roles else logits
 
 # %% ../../nbs/api/detection/graph_transformer.ipynb #2377d994
 _BATCH = 32  # the paper's
@@ -240,13 +293,12 @@ class _Graphs:
 
         self.graphs = []
         for number, row in enumerate(rows.to_dict("records"), 1):
-            graph = row_graph(row)
-            if by_token:
-                graph = merge(graph, "token")
+            layered = row_graph(row)
+            graph = merge(layered, "token") if by_token else layered
             try:
                 if max_edges is not None:
                     graph = prune(graph, share=1, max_edges=max_edges)
-                self.graphs.append(to_dgl(graph))
+                self.graphs.append(to_dgl(graph, layered))
             except InputError as error:
                 raise InputError(f"answer {row.get('id', number)}: {error}") from error
 
@@ -298,7 +350,8 @@ class GraphTransformer:
         "Read a file that `save` wrote."
 
         def build(header: dict[str, Any], arrays: Arrays) -> GraphTransformer:
-            network = GraphNetwork(Design(**header["design"]))
+            design = {"roles": False, **header["design"]}  # a file of version 1 may not name it
+            network = GraphNetwork(Design(**design))
             state = {name: torch.tensor(array) for name, array in arrays.items()}
             network.load_state_dict(state)
             losses = tuple(header["losses"])
@@ -317,8 +370,10 @@ def _new_network(design: Design, data: _Graphs, train: Tensor) -> GraphNetwork:
     metrics = data.metrics[train].nan_to_num()
     network.centre = metrics.mean(0)
     network.spread = metrics.std(0).clamp(min=1e-12)
-    sizes = [data.graphs[index].num_nodes() for index in train.tolist()]
-    network.size.fill_(float(np.mean(sizes)))
+    graphs = import_dgl().batch([data.graphs[index] for index in train.tolist()])
+    network.size.fill_(graphs.num_nodes() / len(train))
+    if network.roles:
+        network.roles.scale_to(graphs)
     return network
 
 

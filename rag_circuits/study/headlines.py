@@ -177,13 +177,17 @@ def default_graph(results: str) -> Headline:
 def detector(results: str) -> Headline:
     "The graph transformer, beside the model's own probability and our linear detector on the same split."
     scores = load_results(results, "detection")
-    compared = scores[scores["detector"].isin(["graph transformer", "log-probability", "ours"])]
+    networks = ["graph transformer", "graph transformer with roles"]
+    compared = scores[scores["detector"].isin([*networks, "roles, linear", "log-probability", "ours"])]
     areas = detector_table(compared, "halves").set_index("detector")["mean"]
+    papers, with_roles = areas[networks]
     return Headline(
-        f"The network's AUROC is {_shown(areas['graph transformer'], '.2f')}.",
-        "The probability that the model gave to its own answer gets "
-        f"{_value(areas['log-probability'], '.2f')}, "
-        f"and a linear detector of ours gets {_value(areas['ours'], '.2f')}.",
+        f"The network's AUROC is {_shown(papers, '.2f')}. When it is also told each token's role "
+        f"and the layers that use the token, its AUROC is {_shown(with_roles, '.2f')}.",
+        f"A linear model of those inputs gets {_value(areas['roles, linear'], '.2f')}, "
+        f"and the probability that the model gave to its own answer gets "
+        f"{_value(areas['log-probability'], '.2f')}. "
+        f"A linear detector that also reads the model's hidden state gets {_value(areas['ours'], '.2f')}.",
     )
 
 
