@@ -36,6 +36,7 @@ from .loading import LanguageModel, Model
 from .network import Network
 from .prompts import MARKER, Style, build_prompt
 from .sharing import Lender, Plan, PrefixCache, run_parts, start_tape
+from .shelf import Shelf
 
 # %% ../../nbs/api/models/generation.ipynb #183f58c7
 @dataclass(frozen=True, eq=False)
@@ -98,16 +99,38 @@ def _admit(
                 cache.latest = running[number]
 
 
-def _step(sequences: Iterable[_Running]) -> None:
+def _step(sequences: Iterable[_Running], shelf: Shelf) -> None:
     "Run every sequence's pending tokens, and let its job choose the next."
-    batch = [sequence for sequence in sequences if sequence.pending]
-    if not batch:
-        return
-    tapes = [sequence.tape for sequence in batch]
-    chunks = [sequence.pending for sequence in batch]
-    logits = step(tapes, chunks)
-    for sequence, row in zip(batch, logits, strict=True):
+    shelved = []
+    others = []
+    for sequence in sequences:
+        if sequence.pending and len(sequence.tape.ids) >= len(sequence.job.ids):
+            shelf.put(sequence.tape)
+        if len(sequence.pending) == 1 and sequence.tape in shelf.slots:
+            shelved.append(sequence)
+        elif sequence.pending:
+            others.append(sequence)
+
+    logits: list[Tensor] = []
+    if shelved:
+        logits.extend(shelf.step([each.tape for each in shelved], [each.pending[0] for each in shelved]))
+    if others:
+        logits.extend(step([each.tape for each in others], [each.pending for each in others]))
+    for sequence, row in zip(shelved + others, logits, strict=True):
         sequence.pending = sequence.job.choose(row)
+
+# %% ../../nbs/api/models/generation.ipynb #85d1b23d
+_SHELVED_ON = ("cuda",)
+_SHELVED_SHARE = 0.9
+
+
+def _shelf_for(network: Network, jobs: Sequence[Job], batch_size: int, budget: float) -> Shelf:
+    if len(jobs) < 2 or network.device.type not in _SHELVED_ON or network.stretch_after is not None:
+        return Shelf(network, slots=0, capacity=0)
+    capacity = int(np.quantile([job.capacity for job in jobs], _SHELVED_SHARE, method="higher"))
+    largest = max(tape_bytes(network, capacity, job.keep) for job in jobs)
+    slots = min(batch_size, len(jobs), int(budget // largest))
+    return Shelf(network, slots, capacity)
 
 # %% ../../nbs/api/models/generation.ipynb #2c443728
 def batch_bytes(device: str) -> float:
@@ -135,12 +158,14 @@ def decode(
 
     slots = max(batch_size, 1)
     budget = budget or batch_bytes(network.device.type)
+    shelf = _shelf_for(network, list(waiting.values()), slots, budget)
     running: dict[int, _Running] = {}
     while waiting or running:
         _admit(network, waiting, running, cache, slots, budget)
-        _step(running.values())
+        _step(running.values(), shelf)
         finished = [number for number, sequence in running.items() if not sequence.pending]
         for number in finished:
+            shelf.take(running[number].tape)
             cache.keep(running[number].tape)
             yield number, running.pop(number).tape
 
