@@ -33,7 +33,8 @@ TWOS = (
     *("calibrated_long", "tested", "transferred", "per_language"),
 )
 SIZES = dict.fromkeys(ONES, 1) | dict.fromkeys(TWOS, 2)
-SIZES |= {"calibrated": 3, "multilingual_calibrated": 3, "nodes": 8, "planted": 80, "tokens": 2000, "skip": 0}
+SIZES |= {"calibrated": 3, "multilingual_calibrated": 3, "nodes": 8, "planted": 80, "tokens": 2000}
+SIZES |= {"skip": 0, "also_skip": 1}
 
 
 @pytest.fixture(scope="module")

@@ -267,7 +267,8 @@ def _structure(settings: _Settings) -> float:
 
 
 def _blame(settings: _Settings) -> float:
-    answers: int = settings["questions"] * len(settings["prompts"])
+    sets = 2 if settings["also_skip"] else 1
+    answers: int = sets * settings["questions"] * len(settings["prompts"])
     passages: int = settings["passages"]
     return answers * (2.3 + passages / 2) * prompt_tokens(settings, passages)
 

@@ -64,6 +64,7 @@ def names_written(step):
     "Each name that an experiment may write, with its `*` filled in by one of its settings."
     values = [step.settings.get(key) for key in ("datasets", "prompts", "compared", "others")]
     words = [Path(word).name for listed in values for word in listed or ()] + [str(step.settings.get("hops"))]
+    words += [f"{prompt}_{step.settings['also_skip']}" for prompt in step.settings.get("prompts", ())]
     return {pattern.replace("*", word) for pattern in ROWS[step.name] for word in words}
 
 
@@ -76,6 +77,8 @@ def differences(name, rows, step):
     expected |= FIXED.get(name, {})
     if name == "languages_development":
         expected["rounds"] = settings["multilingual_rounds"]
+    if name.endswith(f"_{settings.get('also_skip')}"):
+        expected["skip"] = settings["also_skip"]
     for key in expected.keys() & recorded.keys():
         if recorded[key] != expected[key]:
             yield f"{key} is {recorded[key]!r}, not {expected[key]!r}"
@@ -100,8 +103,7 @@ def writers_of(name):
 
 TO_RUN_AGAIN = {  # "Re-run the paper" lists them
     "control": "joined from two runs, in two number types",
-    "blame_short_204": "written with `-p skip 204`, and then renamed",
-    **dict.fromkeys(["pruning", "distractors", "blame_reasoning"], "answered under an earlier prompt"),
+    **dict.fromkeys(["pruning", "distractors"], "answered under an earlier prompt"),
 }
 
 
@@ -124,7 +126,7 @@ def test_rows_from_other_settings_are_told_apart():
     )
     rows = read_rows(bundled("data/results/blame_short.parquet"))
     assert len(list(differences("blame_short", rows, step))) == 3
-    assert not writers_of("blame_short_204")
+    assert not writers_of("blame_reasoning")
 
 
 def test_every_benchmarks_rows_have_a_script_that_saves_them():
