@@ -31,6 +31,9 @@ COUNTED_BY = {
     "planted": "planted",
     "verdicts_edits": "edits",
     "verdicts_qa": "tested",
+    "verdicts_summary": "transferred",
+    "verdicts_data2txt": "transferred",
+    "refusals": "turns",
     "sources_*": "cited",
     "diagnosis_edits": "edits",
     # Their sizes follow from several settings.
