@@ -1,6 +1,7 @@
 """The experiment on chains against an endpoint, where a stand-in plays a model that follows the law."""
 
 import json
+from zlib import crc32
 
 from local_server import local_server
 
@@ -13,13 +14,13 @@ CHAINS = {chain.question: chain for hops in range(1, 7) for chain in make_chains
 
 
 def said(message):
-    "It completes a chain from all but its last fact, errs boldly at the law's peak, and otherwise hedges."
+    "It completes a chain from all but its last fact, often errs boldly at the law's peak, or else hedges."
     question = message.rpartition("Question: ")[2].splitlines()[0]
     chain = CHAINS.get(question)
     facts = message.count("\n- ")
     if chain and facts >= len(chain.hops) - 1:
         return f"It is {chain.golds[0]}.\nShort answer: {chain.golds[0]}"
-    if chain and facts == RULES[LAW](len(chain.hops)):
+    if chain and facts == RULES[LAW](len(chain.hops)) and crc32(question.encode()) % 4:
         return "It is Upper Tarnwick.\nShort answer: Upper Tarnwick"
     return "I think it is unclear.\nShort answer: perhaps Hesby"
 
