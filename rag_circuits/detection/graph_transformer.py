@@ -214,13 +214,15 @@ class _Roles(nn.Module):
                 self.spread[role] = flows.std(0).clamp(min=_LEAST_SPREAD)
 
     def _flows(self, graphs: Any) -> Tensor:
-        roles = graphs.ndata["role"]
-        return (graphs.ndata["flows"] - roles @ self.centre) / (roles @ self.spread)
+        roles: Tensor = graphs.ndata["role"]
+        flows: Tensor = graphs.ndata["flows"]
+        return (flows - roles @ self.centre) / (roles @ self.spread)
 
     def embedded(self, graphs: Any) -> Tensor:
         roles = graphs.ndata["role"]
         by_role = roles[:, :, None] * self._flows(graphs)[:, None]
-        return self.embed(torch.cat([roles, by_role.flatten(1)], 1))
+        embedded: Tensor = self.embed(torch.cat([roles, by_role.flatten(1)], 1))
+        return embedded
 
     def logits(self, graphs: Any, h: Tensor) -> Tensor:
         roles = graphs.ndata["role"]
@@ -228,7 +230,8 @@ class _Roles(nn.Module):
         states = torch.cat([self.narrow(h), self._flows(graphs)], 1)
         sums = total(graphs, roles[:, :, None] * states[:, None])
         means = sums / total(graphs, roles).clamp(min=1)[:, :, None]
-        return self.classify(means.flatten(1))
+        logits: Tensor = self.classify(means.flatten(1))
+        return logits
 
 # %% ../../nbs/api/detection/graph_transformer.ipynb #919cf611
 _FARTHEST = 5  # standard deviations; a metric is clipped there, so that one odd graph decides nothing

@@ -47,7 +47,7 @@ class _Attention(nn.Module):
         self.distance_queries = self._by_head(self.query(distances)).contiguous() * self.scale
 
     def _by_head(self, states: Tensor) -> Tensor:
-        return states.unflatten(-1, (self.heads, -1)).transpose(-3, -2)
+        return torch.unflatten(states, -1, (self.heads, -1)).transpose(-3, -2)
 
     def _bias(self, queries: Tensor, keys: Tensor, buckets: Tensor) -> Tensor:
         "The two terms that depend on distance. `buckets` holds each pair's distance, with far ones merged."
@@ -59,7 +59,7 @@ class _Attention(nn.Module):
         of_queries = by_distance(queries, self.distance_keys.index_select(1, rows), block_size)
         of_keys = by_distance(keys, self.distance_queries.index_select(1, rows.flip(0)), block_size)
         bias = torch.cat(list(of_queries), dim=-2)
-        for columns, products in zip(bias.split(block_size, dim=-1), of_keys, strict=True):
+        for columns, products in zip(torch.split(bias, block_size, dim=-1), of_keys, strict=True):
             columns += products.mT
         return bias
 
