@@ -94,7 +94,8 @@ def differences(name, rows, step):
 
     counter = next((key for pattern, key in COUNTED_BY.items() if fnmatchcase(name, pattern)), "questions")
     if settings.get(counter):
-        counts = set(rows.groupby("dataset")["id"].nunique())
+        by_set = rows.groupby("dataset" if "dataset" in rows else "benchmark")
+        counts = set(by_set["id"].nunique())
         if counts != {settings[counter]} and not about.get("failed"):
             yield f"it has {counts} questions of a data set, not {settings[counter]}"
 
