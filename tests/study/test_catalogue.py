@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from rag_circuits.checking.adapters import shipped_adapter
 from rag_circuits.core.resources import bundled
 from rag_circuits.datasets.public import PUBLIC_SETS
 from rag_circuits.runs.rows import read_rows
@@ -122,6 +123,15 @@ def test_committed_rows_are_those_that_the_cpu_profile_writes(name):
     if step.name == "verdicts" and not name.startswith("sources_"):  # only the sources use its `model`
         rows.attrs["provenance"].pop("model")
     assert list(differences(name, rows, step)) == []
+
+
+WITH_VERDICTS = ("checker_", "verdicts_", "refusals", "diagnosis_", "repair_")
+
+
+@pytest.mark.parametrize("name", [name for name in COMMITTED if name.startswith(WITH_VERDICTS)])
+def test_committed_verdicts_are_those_of_the_checker_that_ships(name):
+    rows = read_rows(bundled(f"data/results/{name}.parquet"))
+    assert rows.attrs["provenance"]["checker"] == shipped_adapter().digest
 
 
 def test_rows_from_other_settings_are_told_apart():
