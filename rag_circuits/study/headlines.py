@@ -89,11 +89,11 @@ def knowledge_base_verdicts(results: str) -> Headline:
     return _caught(rows[(rows["dataset"] == "knowledge_bases") & ~rows["is off question"]])
 
 # %% ../../nbs/api/study/headlines.ipynb #3984550d
-@_needs("benchmarks/check_cpu_float32")
+@_needs("benchmarks/check_cpu_*")
 def check_speed(results: str) -> Headline:
     "The time of `rc.check` at 1,700 tokens of context, beside a large encoder that reads all of it."
-    rows = load_results(results, "benchmarks/check_cpu_float32").query("tokens == 1700")
-    seconds = rows.set_index("tool")["seconds"]
+    rows = load_results(results, "benchmarks/check_cpu_*").query("tokens == 1700")
+    seconds = rows.groupby("tool")["seconds"].first()
     return Headline(
         f"It takes {seconds['rc.check']:.1f} seconds on two cores, with 1,700 tokens of passages.",
         f"A model of the size of LettuceDetect-large, another checker, takes {seconds['peer']:.1f} seconds.",
