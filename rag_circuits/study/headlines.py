@@ -93,9 +93,11 @@ def knowledge_base_verdicts(results: str) -> Headline:
 def check_speed(results: str) -> Headline:
     "The time of `rc.check` at 1,700 tokens of context, beside a large encoder that reads all of it."
     rows = load_results(results, "benchmarks/check_cpu_*").query("tokens == 1700")
-    seconds = rows.groupby("tool")["seconds"].first()
+    run = rows["file"].iloc[0]
+    dtype = rows.attrs[run]["dtype"]
+    seconds = rows[rows["file"] == run].set_index("tool")["seconds"]
     return Headline(
-        f"It takes {seconds['rc.check']:.1f} seconds on two cores, with 1,700 tokens of passages.",
+        f"It takes {seconds['rc.check']:.1f} seconds on two cores in {dtype}, with 1,700 tokens of passages.",
         f"A model of the size of LettuceDetect-large, another checker, takes {seconds['peer']:.1f} seconds.",
     )
 
