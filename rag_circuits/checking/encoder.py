@@ -77,6 +77,7 @@ class Encoder(nn.Module):
 
         super().__init__()
         network, self.tokenizer = load_classifier(base, dtype)
+        speed_up(network)
         layers = network.config.num_hidden_layers
         lora = LoraConfig(
             r=_RANK,
@@ -102,7 +103,6 @@ class Encoder(nn.Module):
         "Fold the adapter into the base model, on a device. It then runs faster, and can't be trained."
         self.network = self.network.merge_and_unload()
         self.requires_grad_(False).to(device)
-        speed_up(self.network)
 
     def features(self, batch: Sequence[WindowTokens]) -> list[Tensor]:
         "For each window, the head's features of its answer's tokens: (tokens, features)."

@@ -31,7 +31,8 @@ class _Fields(list[tuple[str, Any]]):
 _DECODER = json.JSONDecoder(object_pairs_hook=_Fields, parse_float=str, parse_int=str, strict=False)
 _OBJECT_START = re.compile(r'\{\s*"')
 _STRING_OR_BRACE = re.compile(r'"(?:\\.|[^"\\])*"|\{')
-_CONSTANTS = {True: "yes", False: "no", None: "none"}
+_WORD_BREAK = re.compile(r"_|(?<=[a-z])(?=[A-Z][a-z]{2})")  # in due_date and dueDate, but not in WiFi
+_CONSTANTS = {True: "yes", False: "no", None: "not set"}
 
 
 def _leaves(value: Any) -> Iterator[Any]:
@@ -44,13 +45,13 @@ def _leaves(value: Any) -> Iterator[Any]:
 
 
 def _name(key: str) -> str:
-    return key.replace("_", " ")
+    return _WORD_BREAK.sub(" ", key)
 
 
 def _sentence(fields: _Fields) -> str:
     parts = []
     for key, value in fields:
-        leaves = list(_leaves(value)) or [None]
+        leaves = list(_leaves(value)) or ["none"]
         plain = [str(_CONSTANTS.get(leaf, leaf)) for leaf in leaves if not isinstance(leaf, _Fields)]
         if plain:
             parts.append(f"{_name(key)}: {', '.join(plain)}")

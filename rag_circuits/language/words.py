@@ -106,7 +106,9 @@ _SPELLED = (
 _UNIT = "|".join(re.escape(name) for name in sorted(_UNITS, key=len, reverse=True))
 _VALUE = re.compile(
     r"(?:(?<![\w.])|(?<=-\d\dT))(?:(?P<iso>\d{4}-\d\d-\d\d)(?!\d)"
-    r"|(?P<hour>\d\d?)(?:(?::(?P<minute>\d\d))? ?(?P<half>[ap])\.?m\b|:(?P<minutes>\d\d)(?::\d\d)?Z?\b)"
+    r"|(?P<until>(?<=:\d-)|(?<=:\d\d-))?(?P<hour>\d\d?)(?:(?::(?P<minute>\d\d))? ?(?P<half>[ap])\.?m\b"
+    # Minutes have one digit only in a range, such as 9:0-17:0. Alone, 2:0 is a score.
+    r"|:(?P<minutes>\d\d|\d(?(until)|(?=-\d\d?:\d)))(?::\d\d)?Z?\b)"
     r"|(?P<month>(?-i:Jan(?:uary)?|Feb(?:ruary)?|Mar(?:ch)?|Apr(?:il)?|May(?! (?:I|we)\b)|June?|July?"
     r"|Aug(?:ust)?|Sep(?:t|tember)?|Oct(?:ober)?|Nov(?:ember)?|Dec(?:ember)?))\b"
     r"|(?P<sign>(?<![^\s(:=*`|])[-−]|minus )?(?P<money>(?:US)?[$€£¥₹] ?|(?:USD|EUR|GBP) )?"

@@ -51,7 +51,7 @@ _PAIRS_AT_ONCE = 8  # few, since each is padded to the longest
 @cache
 def _entailment_model(device: str) -> tuple[Any, Any]:
     network, tokenizer = load_classifier(ENTAILMENT_MODEL, fastest_dtype(torch.device(device)))
-    speed_up(network.to(device))
+    speed_up(network.requires_grad_(False).to(device))
     return network, tokenizer
 
 

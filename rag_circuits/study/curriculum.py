@@ -13,7 +13,12 @@ from random import Random
 from ..checking.lessons import Lesson, lessons_of
 from ..core.errors import InputError
 from ..core.example import Example
-from ..datasets.knowledge_bases import OTHER_BATCHES, off_question_answers, training_answers
+from rag_circuits.datasets.knowledge_bases import (
+    AIMED_BATCHES,
+    OTHER_BATCHES,
+    off_question_answers,
+    training_answers,
+)
 from ..datasets.labelled import load_edits, load_ragtruth
 from ..datasets.other_languages import load_citecheck
 from ..language.languages import is_english
@@ -27,6 +32,11 @@ _HELD_OUT_STATEMENTS = 40
 def _knowledge_bases() -> Iterator[Example]:
     passes = chain(_FIRST_PASS, repeat("".join(_FIRST_PASS)))
     for seed, batches in enumerate(passes):
+        yield from training_answers(batches, seed)
+
+
+def _aimed(batches: str) -> Iterator[Example]:
+    for seed in count():
         yield from training_answers(batches, seed)
 
 
@@ -81,6 +91,11 @@ _ROOMS = {
     "ragtruth_wrong": (300,),
     "off_question_short": (80,),
     "off_question": _USUAL_ROOMS,
+    "records": (300, 400),
+    "refusals": (140, 220),
+    "subtle": (220, 280),
+    "summaries": (400,),
+    "relevance": (140, 180, 220),
 }
 
 _Stages = Mapping[int, Mapping[str, float]]  # for the number of a stage's first lesson, its sources' shares
@@ -93,6 +108,16 @@ _STAGES: _Stages = {
         "ragtruth_wrong": 0.26,
         "edits": 0.04,
         "off_question": 0.12,
+    },
+    3712: {
+        "ragtruth": 0.04,
+        "ragtruth_wrong": 0.18,
+        "off_question": 0.04,
+        "records": 0.2,
+        "refusals": 0.13,
+        "subtle": 0.15,
+        "summaries": 0.08,
+        "relevance": 0.18,
     },
 }
 
@@ -116,6 +141,7 @@ def curriculum(ragtruth: bool = True) -> Iterator[Lesson]:
     off_question = off_question_answers()
     sources["off_question_short"] = _shuffled_forever(off_question)
     sources["off_question"] = _shuffled_forever(off_question[::-1])  # in another order
+    sources |= {name: _aimed(batches) for name, batches in AIMED_BATCHES.items()}
 
     streams = {name: _lessons(examples, _ROOMS[name]) for name, examples in sources.items()}
     return _mixed(streams, _STAGES)
