@@ -31,7 +31,7 @@ class _Fields(list[tuple[str, Any]]):
 _DECODER = json.JSONDecoder(object_pairs_hook=_Fields, parse_float=str, parse_int=str, strict=False)
 _OBJECT_START = re.compile(r'\{\s*"')
 _STRING_OR_BRACE = re.compile(r'"(?:\\.|[^"\\])*"|\{')
-_WORD_BREAK = re.compile(r"_|(?<=[a-z])(?=[A-Z][a-z]{2})")  # in due_date and dueDate, but not in WiFi
+_HUMP = re.compile(r"(?<=[a-z])[A-Z](?=[a-z]{2})")  # as in dueDate, but not in WiFi
 _CONSTANTS = {True: "yes", False: "no", None: "not set"}
 
 
@@ -45,7 +45,8 @@ def _leaves(value: Any) -> Iterator[Any]:
 
 
 def _name(key: str) -> str:
-    return _WORD_BREAK.sub(" ", key)
+    spaced = _HUMP.sub(lambda capital: f" {capital[0].lower()}", key)
+    return spaced.replace("_", " ")
 
 
 def _sentence(fields: _Fields) -> str:
