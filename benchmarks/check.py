@@ -27,8 +27,9 @@ from transformers import ModernBertConfig, ModernBertForTokenClassification
 
 import rag_circuits as rc
 from rag_circuits.checking.checker import Checker
+from rag_circuits.checking.translations import nearest_in_meaning
 from rag_circuits.datasets.knowledge_bases import development_answers, load_questions
-from rag_circuits.language.facts import size_of
+from rag_circuits.language.facts import facts_in, size_of
 from rag_circuits.models.entailment import entail
 from rag_circuits.models.loading import DEFAULT_MODEL
 from rag_circuits.models.network import fastest_dtype
@@ -66,12 +67,13 @@ def check(example: rc.Example) -> None:
 
 
 def load_checker() -> None:
-    """Load the encoder, and the two small models that some answers call for."""
+    """Load the encoder, and the small models that some answers call for."""
     elsewhere = (
         "The lounge on the upper deck serves hot meals and drinks to every passenger until the ferry docks."
     )
     rc.check("Which discounts do students get?", [elsewhere], elsewhere, device="cpu")
     entail([(elsewhere, "Meals are served.")])
+    nearest_in_meaning(facts_in([rc.Passage("Es gibt warme Speisen.")]), "Are meals served?", [])
 
 
 def ours(count: int) -> list[dict]:

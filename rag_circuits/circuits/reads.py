@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from .choice import Choice
-from ..models.forward import Tape, by_key_head
+from ..models.forward import Tape, by_key_head, dot_each
 from ..tracing.backward import FlowStrip, FlowWatcher, LayerPass, backward
 from ..tracing.bases import Basis
 
@@ -24,7 +24,7 @@ def patterns_and_offers(
     "For each strip of the rows from `start`: its rows, the positions that they see, $P$ and $c$."
     _, values = tape.cache(layer)
     for rows, seen, pattern in tape.patterns(layer, start):
-        offers = torch.bmm(by_key_head(to_heads[rows], len(values)), values[:, seen].mT)
+        offers = dot_each(by_key_head(to_heads[rows], len(values)), values[:, seen])
         yield rows, seen, pattern.float(), offers.view(pattern.shape).float()
 
 

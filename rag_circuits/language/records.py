@@ -6,6 +6,7 @@
 __all__ = ['WrittenObject', 'json_records']
 
 # %% ../../nbs/api/language/records.ipynb #4648c8d4
+import ast
 import json
 import re
 from collections.abc import Iterator
@@ -29,7 +30,7 @@ class _Fields(list[tuple[str, Any]]):
 
 # Numbers stay as they were written, so that 4.50 keeps its zero.
 _DECODER = json.JSONDecoder(object_pairs_hook=_Fields, parse_float=str, parse_int=str, strict=False)
-_OBJECT_START = re.compile(r'\{\s*"')
+_OBJECT_START = re.compile(r"""\{\s*(?P<quote>["'])""")
 _STRING_OR_BRACE = re.compile(r'"(?:\\.|[^"\\])*"|\{')
 _HUMP = re.compile(r"(?<=[a-z])[A-Z](?=[a-z]{2})")  # as in dueDate, but not in WiFi
 _CONSTANTS = {True: "yes", False: "no", None: "not set"}
@@ -58,6 +59,32 @@ def _sentence(fields: _Fields) -> str:
             parts.append(f"{_name(key)}: {', '.join(plain)}")
     return "; ".join(parts)
 
+# %% ../../nbs/api/language/records.ipynb #29f7bc7a
+_PYTHON_START = re.compile(r"\{\s*'")
+_PYTHON_VALUE = re.compile(
+    r"""(?<=[\s{\[])(?:"(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])*'|True|False|None)(?=[,:}\]\n])"""
+)
+
+
+def _json_value(literal: re.Match[str]) -> str:
+    written = literal[0]
+    try:
+        value = ast.literal_eval(written)
+    except (SyntaxError, ValueError):
+        return written
+    if not isinstance(value, str):
+        return json.dumps(value)
+    inside = value.replace("\\", "\\\\").replace('"', "'")
+    as_json = f'"{inside}"'.ljust(len(written))
+    return as_json if len(as_json) == len(written) else written
+
+
+def _python_as_json(text: str) -> str:
+    first = _PYTHON_START.search(text)
+    if first is None:
+        return text
+    return text[: first.start()] + _PYTHON_VALUE.sub(_json_value, text[first.start() :])
+
 # %% ../../nbs/api/language/records.ipynb #f0e5e910
 def _records(
     text: str, starts: Iterator[int], path: str, parent: WrittenObject | None
@@ -79,14 +106,16 @@ def _records(
 
 def json_records(text: str) -> Iterator[WrittenObject]:
     "Every whole JSON object in a text, each before those inside it. Cut-off JSON gives its whole parts."
+    by_quote = {'"': text, "'": _python_as_json(text)}
     read_until = 0
     for opening in _OBJECT_START.finditer(text):
         if opening.start() < read_until:
             continue
-        marks = _STRING_OR_BRACE.finditer(text, opening.start())
+        as_json = by_quote[opening["quote"]]
+        marks = _STRING_OR_BRACE.finditer(as_json, opening.start())
         starts = (mark.start() for mark in marks if mark[0] == "{")
         try:
-            records = list(_records(text, starts, "", None))
+            records = list(_records(as_json, starts, "", None))
         except (ValueError, RecursionError):
             continue
         read_until = records[0].end

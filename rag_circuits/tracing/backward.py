@@ -13,7 +13,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ..models.forward import LayerState, Tape, by_key_head, pattern_strips
+from ..models.forward import LayerState, Tape, by_key_head, dot_each, pattern_strips
 from .bases import Basis, Neurons, Units, bias_credit
 from .targets import Target
 
@@ -34,7 +34,7 @@ _STRIP = 64  # rows are skipped in whole strips, so that patterns are rounded as
 # %% ../../nbs/api/tracing/backward.ipynb #cec9f643
 def _summed_flow(to_heads: Tensor, values: Tensor, pattern: Tensor, heads: int) -> Tensor:
     "The credit that each row of a strip reads from each source, summed over the heads."
-    by_head = torch.bmm(to_heads, values.mT).mul_(pattern)
+    by_head = dot_each(to_heads, values).mul_(pattern)
     sources = by_head.shape[-1]
     return by_head.view(heads, -1, sources).sum(0).float()
 

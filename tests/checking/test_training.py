@@ -21,10 +21,12 @@ from rag_circuits.core.errors import InputError
 from rag_circuits.core.example import Example, Passage
 from rag_circuits.core.resources import bundled
 from rag_circuits.datasets.knowledge_bases import (
+    AIMED_BATCHES,
     ENGLISH_BATCHES,
     OTHER_BATCHES,
     Question,
     answered,
+    development_answers,
     load_questions,
 )
 from rag_circuits.models.hub import load_tokenizer
@@ -36,7 +38,7 @@ QUESTION = Question(
 
 
 def test_every_question_is_read_and_no_knowledge_base_is_in_both_splits():
-    batches = ENGLISH_BATCHES + "".join(OTHER_BATCHES)
+    batches = "".join([ENGLISH_BATCHES, *AIMED_BATCHES.values(), *OTHER_BATCHES])
     train = load_questions("train", batches)
     development = load_questions("development", batches)
     files = bundled("data/knowledge_bases").glob("*.txt")
@@ -46,6 +48,17 @@ def test_every_question_is_read_and_no_knowledge_base_is_in_both_splits():
         example = answered(question, range(question.marks))
         assert not set("⟦⟧⟪⟫⟨⟩") & set(example.answer + answered(question).answer)
         assert all(example.answer[span["start"] : span["end"]].strip() for span in example.metadata["spans"])
+
+
+def test_an_answer_beside_the_point_is_taught_as_supported_and_off_the_question():
+    batch = AIMED_BATCHES["relevance"]
+    questions = load_questions("development", batch)
+    off = [example for example in development_answers(batch) if example.metadata.get("off_question")]
+    assert len(off) == len(questions)
+    for example in off:
+        [lesson] = lessons_of(example, room=100)
+        assert lesson.off_question
+        assert not lesson.allowed[:, Label.UNSUPPORTED].any()
 
 
 def test_each_word_gets_its_label():

@@ -1,6 +1,7 @@
 """Passages become facts that can be read alone, and none of their text is lost."""
 
 import json
+import pprint
 import re
 
 import pytest
@@ -59,6 +60,26 @@ def test_a_json_object_keeps_its_parent_and_its_place(indent):
     assert last.text == "invoices - id: 8; is paid: no"
     assert last.headings[-1].text == "customer: Ada {x}"
     assert json.loads(text[last.start : last.end]) == result["invoices"][1]
+
+
+@pytest.mark.parametrize("printed", [str, lambda value: pprint.pformat(value, width=70, sort_dicts=False)])
+def test_a_dict_that_python_printed_reads_as_its_json_does(printed):
+    notes = ["Ada's, {paid}: None", "C:\\new", "two\nlines", "5\xa0kg"]
+    result = {"open": True, "fee": -4.5, "notes": notes, "rows": [{"id": 7, "paid": False, "due": None}]}
+    text = f"It's here: {printed(result)} That's all."
+    assert read(text) == read(f"It's here: {json.dumps(result)} That's all.")
+    row = facts_in([Passage(text)])[-2]
+    assert text[row.start : row.end] == "{'id': 7, 'paid': False, 'due': None}"
+
+
+def test_a_printed_dict_with_other_objects_loses_nothing():
+    texts = " ".join(text for _, text in read("{'at': date(2026, 1, 9), 'row': {'note': 'a \"big\" one'}}"))
+    assert all(part in texts for part in ("2026", "note: a 'big' one"))
+
+
+def test_a_null_is_neither_yes_nor_no_and_keys_are_words():
+    [(_, text)] = read('{"outdoorSeating": null, "WiFi": false, "free_extras": []}')
+    assert text == "outdoor seating: not set; WiFi: no; free extras: none"
 
 
 def test_json_that_was_cut_short_loses_nothing():

@@ -44,3 +44,12 @@ def test_a_time_inside_a_timestamp_is_a_time():
 )
 def test_reading_citations(text, numbers):
     assert [cited.number for cited in citations_in(text)] == numbers
+
+
+@pytest.mark.parametrize(
+    ("text", "hours"),
+    [("9:0-17:0", [9, 17]), ("9:30-17:0", [9.5, 17]), ("11:0-22:30", [11, 22.5]), ("They won 2:0.", [])],
+)
+def test_minutes_of_one_digit_are_a_time_only_in_a_range(text, hours):
+    values = [word.value for word in read_words(text) if word.value]
+    assert [value.number for value in values if value.measure == "clock"] == hours

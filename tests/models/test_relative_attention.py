@@ -25,7 +25,7 @@ def tiny_deberta():
     return DebertaV2ForSequenceClassification(config).eval()
 
 
-@pytest.mark.parametrize("length", [1, 2, 32, 33, 100])
+@pytest.mark.parametrize("length", [1, 2, 33, 128, 129, 200])
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 0.25)])
 def test_states_equal_those_of_transformers_with_padding_and_past_the_last_bucket(length, dtype, tolerance):
     network = tiny_deberta()
@@ -39,3 +39,19 @@ def test_states_equal_those_of_transformers_with_padding_and_past_the_last_bucke
 
     assert states.isfinite().all()
     assert (states - expected)[mask.bool()].abs().max() < tolerance
+
+
+def test_gradients_equal_those_of_transformers_after_the_weights_change():
+    ids = torch.randint(1, 50, (2, 140))
+    plain = tiny_deberta()
+    fast = tiny_deberta()
+    speed_up(fast)
+    fast(ids)
+    for network in (plain, fast):
+        network.deberta.encoder.layer[0].attention.self.key_proj.weight.data *= 0.5
+        network(ids).logits.sum().backward()
+
+    expected = {name: weight.grad for name, weight in plain.named_parameters()}
+    torch.testing.assert_close(
+        {name: weight.grad for name, weight in fast.named_parameters()}, expected, atol=1e-4, rtol=1e-3
+    )
