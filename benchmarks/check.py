@@ -68,11 +68,9 @@ def check(example: rc.Example) -> None:
 
 def load_checker() -> None:
     """Load the encoder, and the small models that some answers call for."""
-    elsewhere = (
-        "The lounge on the upper deck serves hot meals and drinks to every passenger until the ferry docks."
-    )
-    rc.check("Which discounts do students get?", [elsewhere], elsewhere, device="cpu")
-    entail([(elsewhere, "Meals are served.")])
+    passage = "The lounge serves hot meals."
+    rc.check("Are meals served?", [passage], passage, device="cpu")
+    entail([(passage, "Meals are served.")])
     nearest_in_meaning(facts_in([rc.Passage("Es gibt warme Speisen.")]), "Are meals served?", [])
 
 

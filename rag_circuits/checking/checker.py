@@ -24,7 +24,6 @@ from .corrections import accepted, proposals
 from .digits import new_numbers
 from .evidence import FactIndex
 from .reading import Reading, part_in, read_answer
-from .relevance import is_unrelated
 from .scores import Scorer
 from .spans import with_evidence
 from .translations import foreign_facts, nearest_in_meaning
@@ -158,10 +157,7 @@ def _finished(
     verdict = answer_verdict(sentences)
 
     says_something = verdict != "refused" and any(each.verdict == "supported" for each in sentences)
-    all_english = all(draft.reading.language == "en" == reading.language for draft in drafts)
-    is_off = says_something and (
-        all(draft.off_question for draft in drafts) or (all_english and is_unrelated(reading))
-    )
+    is_off = says_something and all(draft.off_question for draft in drafts)
     return Check(
         verdict=verdict,
         risk=max((sentence.risk for sentence in sentences), default=0.0),

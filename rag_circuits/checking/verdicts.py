@@ -170,7 +170,7 @@ def rule_on(
     if not reading.has_passages and role == Label.SUPPORTED:
         return Ruling(sentence, "unsupported", 1.0, spans=(whole_span(answer, sentence, "unsupported"),))
 
-    arithmetic = _arithmetic(scores, values)
+    arithmetic = _arithmetic(scores, () if role == Label.ASIDE else values)
     log_odds = np.where(arithmetic.decided, _NO_RISK, _log_odds(reading, scores, values))
     encoder_risk = calibration.risk(sentence_score(log_odds))
     risk = max(encoder_risk, arithmetic.least_risk)

@@ -8,7 +8,7 @@ __all__ = ['EVIDENCE_ROOM', 'ANSWER_ROOM', 'Sentence', 'sentences_in', 'question
 
 # %% ../../nbs/api/checking/windows.ipynb #9468bcb6
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from .evidence import FactIndex, closed, written_out
@@ -20,6 +20,7 @@ from ..language.words import Word
 # %% ../../nbs/api/checking/windows.ipynb #f6ffaca9
 EVIDENCE_ROOM = 400  # tokens. With a question and an answer, that is about the base model's 512
 _OTHER_EVIDENCE_ROOM = 300  # the multilingual tokenizer cuts a word into more tokens than `size_of` counts
+_WIDER_ROOMS = (520, 640)  # for a summary or an overview, which draws on more than an answer does
 ANSWER_ROOM = 140
 _QUESTION_ROOM = 80
 _TURN_ROOM = 40  # for each of the two turns before the question, and for the sentence before a window
@@ -132,16 +133,27 @@ def evidence_room(language: str) -> int:
     return EVIDENCE_ROOM if language == "en" else _OTHER_EVIDENCE_ROOM
 
 
+def _evidence(index: FactIndex, query: Mapping[str, float], said: str, first: Sequence[Fact]) -> list[Fact]:
+    "The best facts, with more room while they leave out words that the sentences took from their passage."
+    facts = index.choose(query, evidence_room(index.language), first)
+    if index.language == "en":
+        for room in _WIDER_ROOMS:
+            if index.left_out(said, facts):
+                facts = index.choose(query, room, first)
+    return facts
+
+
 def window_on(
     sentences: Sequence[Sentence],
     index: FactIndex,
     question: str,
     *,
     lead: str = "",
-    first: Iterable[Fact] = (),  # facts that are known to bear on the sentences
-    room: int | None = None,  # by default, the usual room for the index's language
+    first: Sequence[Fact] = (),  # facts that are known to bear on the sentences
+    room: int | None = None,  # by default, as much as the sentences need
 ) -> Window:
     "A window on some sentences, with the evidence that they and the question point to."
     said = " ".join(sentence.text for sentence in sentences)
-    facts = index.choose({lead: 0.5, question: 1.0, said: 1.0}, room or evidence_room(index.language), first)
+    query = {lead: 0.5, question: 1.0, said: 1.0}
+    facts = index.choose(query, room, first) if room else _evidence(index, query, said, first)
     return Window(tuple(facts), question, lead, tuple(sentences))

@@ -25,7 +25,6 @@ from ..datasets.questions import DATASETS, dataset_name, load_dataset
 from rag_circuits.models.hub import (
     ENTAILMENT_MODEL,
     MULTILINGUAL_ENCODER,
-    RELEVANCE_MODEL,
     PinnedModel,
     describe_model,
     fetch_model,
@@ -102,7 +101,7 @@ def requirements_of(steps: Sequence[NotebookRun]) -> Requirements:
     benchmarks = [name for name in BENCHMARKS if name in unmixed]
     checkers: list[PinnedModel] = []
     if any(step.name in _CHECKING for step in experiments):
-        checkers += [ENGLISH_BASE, ENTAILMENT_MODEL, MULTILINGUAL_ENCODER, RELEVANCE_MODEL]
+        checkers += [ENGLISH_BASE, ENTAILMENT_MODEL, MULTILINGUAL_ENCODER]
     if any(step.settings.get("multilingual") for step in experiments):
         checkers.append(MULTILINGUAL_BASE)
     return Requirements(

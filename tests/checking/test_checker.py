@@ -76,7 +76,14 @@ def test_a_passage_in_another_language_does_not_switch_the_check_off():
 
 
 @pytest.mark.parametrize(
-    ("question", "is_off"), [("How do I reset my password?", True), ("How big is the boat?", False)]
+    ("question", "is_off"),
+    [
+        ("How do I reset my password?", True),
+        ("What does a ticket for the ferry cost?", True),
+        ("How big is the boat?", False),
+        ("Summarise this.", False),
+        ("Your task is to write a brief and neutral description. Do not add any information.", False),
+    ],
 )
 def test_an_answer_to_another_question(question, is_off):
     assert rc.check(question, [FERRY], FERRY).off_question is is_off

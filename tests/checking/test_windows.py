@@ -55,6 +55,17 @@ def test_a_huge_context_gives_the_rule_its_sibling_its_titles_and_its_exception(
     assert "# Leave: UK. Unused leave of 5 days may be carried over. Interns are" in window.evidence
 
 
+@pytest.mark.parametrize("is_one_passage", [True, False])
+def test_only_a_summary_of_one_long_passage_gets_more_evidence(is_one_passage):
+    names = [f"tent{number}" for number in range(24)]
+    sentences = [
+        f"The {name} stood by the old mill on the far side of the river all summer." for name in names
+    ]
+    passages = [Passage(" ".join(sentences))] if is_one_passage else map(Passage, sentences)
+    [window] = windows(f"There were {', '.join(names)}.", passages)
+    assert all(f"{name} " in window.evidence for name in names) is is_one_passage
+
+
 def test_the_middle_of_a_long_question_and_early_turns_are_evidence():
     padding = "I have a long story to tell about it. " * 30
     history = (

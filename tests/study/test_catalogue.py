@@ -108,7 +108,7 @@ def writers_of(name):
 
 TO_RUN_AGAIN = {  # "Re-run the paper" lists them
     "control": "joined from two runs, in two number types",
-    **dict.fromkeys(["pruning", "distractors"], "answered under an earlier prompt"),
+    "distractors": "answered under an earlier prompt",
 }
 
 
