@@ -82,7 +82,7 @@ def pattern_strips(
             yield rows, seen, grid.softmax(-1).mul_(logs.exp_()).view_as(scores)
 
 # %% ../../nbs/api/models/forward.ipynb #7f8eb9fb
-_LARGEST_MASK = 2**22  # entries; past this, strips take less memory than the fused kernel's mask
+_LARGEST_MASK = 2**20  # entries; past this, strips are faster, since they skip what a mask only hides
 
 
 def _attend_one_row(attention: Attention, q: Tensor, k: Tensor, v: Tensor, rules: Rules) -> Tensor:

@@ -106,9 +106,8 @@ def writers_of(name):
     return [step for step in EXPERIMENTS.values() if name in names_written(step)]
 
 
-TO_RUN_AGAIN = {  # "Re-run the paper" lists them
+TO_RUN_AGAIN = {  # "Re-run the paper" names it
     "control": "joined from two runs, in two number types",
-    "distractors": "answered under an earlier prompt",
 }
 
 
