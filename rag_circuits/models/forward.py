@@ -82,7 +82,7 @@ def pattern_strips(
             yield rows, seen, grid.softmax(-1).mul_(logs.exp_()).view_as(scores)
 
 # %% ../../nbs/api/models/forward.ipynb #7f8eb9fb
-_LARGEST_MASK = 2**20  # entries; past this, strips are faster, since they skip what a mask only hides
+_LONGEST_MASKED = 1024  # tokens; past this, strips are faster than the fused kernel with a mask
 
 
 def _attend_one_row(attention: Attention, q: Tensor, k: Tensor, v: Tensor, rules: Rules) -> Tensor:
@@ -141,7 +141,7 @@ def attend(
     length = k.shape[1]
     window = attention.window or length
     plain = not rules and attention.softcap is None and window >= length
-    mask_fits = rows == length or rows * length <= _LARGEST_MASK
+    mask_fits = rows == length or length <= _LONGEST_MASKED
     if plain and q.is_cpu and mask_fits:
         return _attend_fused(attention, q, k, v)
 
