@@ -327,6 +327,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                 'rag_circuits/checking/reading.py'),
                                                'rag_circuits.checking.reading._repeated': ( 'api/checking/reading.html#_repeated',
                                                                                             'rag_circuits/checking/reading.py'),
+                                               'rag_circuits.checking.reading._said': ( 'api/checking/reading.html#_said',
+                                                                                        'rag_circuits/checking/reading.py'),
                                                'rag_circuits.checking.reading.part_in': ( 'api/checking/reading.html#part_in',
                                                                                           'rag_circuits/checking/reading.py'),
                                                'rag_circuits.checking.reading.passages_read': ( 'api/checking/reading.html#passages_read',

@@ -192,7 +192,11 @@ class Checker:
         "An answer's parts, with any whole English one first, and a note for each language that has none."
         parts: list[_Part] = []
         notes = {}
-        for language in dict.fromkeys(reading.languages):
+        languages = dict.fromkeys(reading.languages)
+        # A list of dishes or of names can look foreign, so in an English exchange it is read all the same.
+        if reading.language == "en" and languages:
+            languages["en"] = None
+        for language in languages:
             adapter = self.adapter_for(language)
             if adapter is None or not adapter.is_trusted_in(language):
                 notes[language] = _why_unread(language, adapter)

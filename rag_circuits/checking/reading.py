@@ -101,12 +101,23 @@ class Reading:
         return Evidence(fact.passage, fact.start, fact.end, text)
 
 
+_FILE_FOOTER = re.compile(r"(?i)sources? ?\d*: [\w./-]+\.[a-z]{2,4}\W*(?:(?:pages?|pp?\.) ?\d[\d–-]*\W*)?")
+
+
+def _said(example: Example, answer: str, language: str) -> tuple[Sentence, ...]:
+    "The sentences that have text. A footer that names a file is only a citation, if the log names no files."
+    said = [sentence for sentence in sentences_in(answer, language) if sentence.text]
+    if any(passage.source for passage in example.passages):
+        return tuple(said)
+    return (*said[:1], *(sentence for sentence in said[1:] if not _FILE_FOOTER.fullmatch(sentence.text)))
+
+
 def read_answer(example: Example, answer: str) -> Reading:
     "Read an answer to an example."
     wording = " ".join(sentence.text for sentence in sentences_in(answer) if sentence.text)
     retrieved = " ".join(passage.text for passage in example.passages)
     language = language_beside(f"{example.question} {wording}".rstrip(), retrieved)
-    said = tuple(sentence for sentence in sentences_in(answer, language) if sentence.text)
+    said = _said(example, answer, language)
     languages = tuple(language_within(sentence.text, language) for sentence in said)
 
     question = question_of(example)

@@ -97,7 +97,7 @@ def train_multilingual(base: Base, rounds: Sequence[int], ragtruth: bool, checkp
 _ON_QUESTION_QUANTILE = 0.99
 
 
-def calibrate(adapter: Adapter, examples: Sequence[Example]) -> Adapter:
+def calibrate(adapter: Adapter, examples: Sequence[Example], lowest_bar: float = 0.5) -> Adapter:
     "The adapter with a calibration that is fitted to these answers' labels."
     checker = Checker(adapter, cached=True)
     answers = []
@@ -112,7 +112,7 @@ def calibrate(adapter: Adapter, examples: Sequence[Example]) -> Adapter:
     off_question = [
         expit(np.concatenate([each.logits[:, -1] for each in answer.sentences]).mean()) for answer in answers
     ]
-    bar = max(float(np.quantile(off_question, _ON_QUESTION_QUANTILE, method="higher")), 0.5)
+    bar = max(float(np.quantile(off_question, _ON_QUESTION_QUANTILE, method="higher")), lowest_bar)
     return replace(
         adapter, calibration=calibrated(scores, wrong, replace(adapter.calibration, off_question=bar))
     )

@@ -89,6 +89,11 @@ def test_an_answer_to_another_question(question, is_off):
     assert rc.check(question, [FERRY], FERRY).off_question is is_off
 
 
+def test_invented_names_that_look_foreign_are_flagged():
+    answer = "Paella valenciana, bruschetta, ossobuco, focaccia, cannoli siciliani, zabaglione."
+    assert rc.check("What is on the menu of the ferry?", ["The ferry sells only soup."], answer).spans
+
+
 def test_with_no_passages_a_claim_is_unsupported():
     assert rc.check(CARS, [" "], "The ferry takes 90 cars.").verdict == "unsupported"
 

@@ -66,6 +66,21 @@ def test_only_a_summary_of_one_long_passage_gets_more_evidence(is_one_passage):
     assert all(f"{name} " in window.evidence for name in names) is is_one_passage
 
 
+@pytest.mark.parametrize(
+    ("footer", "source", "is_read"),
+    [
+        ("Source 2: fares_2026.pdf, p. 3", None, False),
+        ("**Source:** docs/fares.md", None, False),
+        ("Source: fares.pdf", "timetable.pdf", True),
+        ("Source: fares.pdf, which gives you a voucher", None, True),
+        ("Source: the Ferries Act, section 12", None, True),
+    ],
+)
+def test_a_footer_that_names_a_file_is_read_unless_the_log_names_none(footer, source, is_read):
+    [window] = windows(f"It takes 90 cars.\n\n{footer}", [Passage("It takes 90 cars.", source=source)])
+    assert ("Source" in window.text) is is_read
+
+
 def test_the_middle_of_a_long_question_and_early_turns_are_evidence():
     padding = "I have a long story to tell about it. " * 30
     history = (
