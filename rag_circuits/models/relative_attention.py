@@ -30,8 +30,9 @@ def by_distance(
         needed = table[..., count - start - size : 2 * count - start, :]
         products = (block @ needed.mT).flatten(-2)
         step = count + size - 1
-        shifted = products[..., size - 1 : size - 1 + size * step].unflatten(-1, (size, step))
-        blocks.append(shifted[..., :count])
+        shifted = products[..., size - 1 : size - 1 + size * step]
+        slanted = torch.unflatten(shifted, -1, (size, step))
+        blocks.append(slanted[..., :count])
     return torch.cat(blocks, dim=-2)
 
 # %% ../../nbs/api/models/relative_attention.ipynb #46ddb42b
