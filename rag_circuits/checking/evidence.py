@@ -7,7 +7,6 @@ __all__ = ['terms_of', 'letter_groups', 'terms_in', 'FactIndex', 'closed', 'writ
 
 # %% ../../nbs/api/checking/evidence.ipynb #5a85ca33
 import unicodedata
-from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import groupby
 
@@ -124,13 +123,6 @@ class FactIndex:
                 weights[held[best] == 1] *= _WEIGHT_LEFT
                 waiting &= self._sizes <= room
         return [self.facts[number] for number in sorted(chosen)]
-
-    def left_out(self, text: str, chosen: Sequence[Fact]) -> set[str]:
-        "A text's terms that the chosen facts lack, and that the passage which most of them are from has."
-        wanted = terms_in(text, self.language).difference(*(self._terms[fact] for fact in chosen))
-        counts = Counter(fact.passage for fact in chosen)
-        main = [fact for fact in self.facts if counts[fact.passage] > len(chosen) / 2]
-        return {term for fact in main for term in self._terms[fact] & wanted}
 
     def _favour_neighbours(self, number: int, gain: float, bonuses: NDArray[np.float64]) -> None:
         for step, share in _TO_NEIGHBOURS.items():

@@ -101,7 +101,8 @@ class Reading:
         return Evidence(fact.passage, fact.start, fact.end, text)
 
 
-_FILE_FOOTER = re.compile(r"(?i)sources? ?\d*: [\w./-]+\.[a-z]{2,4}\W*(?:(?:pages?|pp?\.) ?\d[\d–-]*\W*)?")
+_FILE = r"[\w/-]+\.(?:pdf|docx?|xlsx?|pptx?|md|txt|csv|json|html?)"  # and not a site, which must be checked
+_FILE_FOOTER = re.compile(rf"(?i)sources? ?\d*: {_FILE}\W*(?:(?:pages?|pp?\.) ?\d[\d–-]*\W*)?")
 
 
 def _said(example: Example, answer: str, language: str) -> tuple[Sentence, ...]:

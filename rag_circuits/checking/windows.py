@@ -8,10 +8,11 @@ __all__ = ['EVIDENCE_ROOM', 'ANSWER_ROOM', 'Sentence', 'sentences_in', 'question
 
 # %% ../../nbs/api/checking/windows.ipynb #9468bcb6
 import re
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from .evidence import FactIndex, closed, written_out
+from .evidence import FactIndex, closed, terms_in, terms_of, written_out
 from ..core.example import Example
 from ..language.facts import Fact, Place, pieces, sentence_places, size_of
 from ..language.markup import wording_of
@@ -133,12 +134,21 @@ def evidence_room(language: str) -> int:
     return EVIDENCE_ROOM if language == "en" else _OTHER_EVIDENCE_ROOM
 
 
+def _left_out(index: FactIndex, said: str, chosen: Sequence[Fact]) -> set[str]:
+    "The terms that were said and that the chosen facts lack, though the passage of most of them has them."
+    counts = Counter(fact.passage for fact in chosen)
+    of_main_passage = [fact for fact in index.facts if counts[fact.passage] > len(chosen) / 2]
+    available = terms_of(word for fact in of_main_passage for word in index.words[fact])
+    shown = terms_of(word for fact in chosen for word in index.words[fact])
+    return terms_in(said, "en") & (available - shown)
+
+
 def _evidence(index: FactIndex, query: Mapping[str, float], said: str, first: Sequence[Fact]) -> list[Fact]:
     "The best facts, with more room while they leave out words that the sentences took from their passage."
     facts = index.choose(query, evidence_room(index.language), first)
     if index.language == "en":
         for room in _WIDER_ROOMS:
-            if index.left_out(said, facts):
+            if _left_out(index, said, facts):
                 facts = index.choose(query, room, first)
     return facts
 

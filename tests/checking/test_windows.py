@@ -73,6 +73,8 @@ def test_only_a_summary_of_one_long_passage_gets_more_evidence(is_one_passage):
         ("**Source:** docs/fares.md", None, False),
         ("Source: fares.pdf", "timetable.pdf", True),
         ("Source: fares.pdf, which gives you a voucher", None, True),
+        ("Source: ferries.example.com", None, True),
+        ("Source: example.org", None, True),
         ("Source: the Ferries Act, section 12", None, True),
     ],
 )
